@@ -1,0 +1,24 @@
+"""Settings for the test process and every process that it starts."""
+
+import os
+
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="4",
+    # With fewer threads than this, processes that dispatch far ahead deadlock inside JAX.
+    PJRT_NPROC="8",
+    TF_CPP_MIN_LOG_LEVEL="2",
+    EPATH_USE_TF="0",
+    # No client may look for an address other than the loopback one that its test gives it.
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+)
+
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
