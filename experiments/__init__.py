@@ -1,0 +1,1 @@
+"""Small, complete training programs on the jaxckpt runner. Copy one to start your own."""
