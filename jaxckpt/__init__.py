@@ -1,0 +1,1 @@
+"""Checkpoints for JAX and Flax training, on one host or a pod."""

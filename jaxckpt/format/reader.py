@@ -1,0 +1,70 @@
+"""The interface for reading one checkpoint, ours or another tool's."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple, Self
+
+from jaxckpt.buffers import Array
+from jaxckpt.storage import Location
+from jaxckpt.threads import IO_THREADS, as_finished
+from jaxckpt.tree.stored import Region, StoredArray, region_index
+
+
+class Request(NamedTuple):
+    array: StoredArray
+    region: Region | None = None
+    """None is the whole array."""
+
+
+class Reader(ABC):
+    """An open checkpoint. Opening reads its description, and no array where the format allows."""
+
+    def __init__(self, location: Location, format_name: str, tree: Any, step: int | None) -> None:
+        self.location = location
+        self.format_name = format_name
+        self.tree = tree
+        """A stored tree: see `jaxckpt.tree.stored`."""
+        self.step = step
+        self.saved_at: float | None = None
+        self.metrics: dict[str, float] = {}
+        self.metadata: dict[str, Any] = {}
+
+    @abstractmethod
+    def read(self, requests: Sequence[Request]) -> Generator[tuple[int, Array], None, None]:
+        """Yields each request's number and its values, in any order.
+
+        Every result is writable and shares its memory with nothing else.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of open files."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class WholeArrayReader(Reader):
+    """For formats that can only be read a whole array at a time."""
+
+    threads = IO_THREADS
+
+    @abstractmethod
+    def read_array(self, array: StoredArray) -> Array:
+        """A new, writable array of `array.shape` and `array.dtype`. Called from `threads` threads."""
+
+    def read(self, requests: Sequence[Request]) -> Generator[tuple[int, Array], None, None]:
+        numbers_of: dict[StoredArray, list[int]] = {}
+        for number, request in enumerate(requests):
+            numbers_of.setdefault(request.array, []).append(number)
+
+        def read_parts(array: StoredArray) -> list[tuple[int, Array]]:
+            values, numbers = self.read_array(array), numbers_of[array]
+            if len(numbers) == 1 and requests[numbers[0]].region is None:
+                return [(numbers[0], values)]
+            return [(n, values[region_index(requests[n].region or ())].copy()) for n in numbers]
+
+        for parts in as_finished(read_parts, list(numbers_of), self.threads):
+            yield from parts

@@ -1,0 +1,10 @@
+"""What a checkpoint may hold. A save refuses what a load would refuse."""
+
+MAX_MANIFEST_BYTES = 1 << 30
+"""The description of a checkpoint, without its arrays."""
+MAX_DEPTH = 100
+"""Containers inside containers."""
+MAX_LEAVES = 5_000_000
+"""Leaves and containers together."""
+MAX_NAME_BYTES = 1 << 30
+"""The names of all leaves together. A long key counts once for each leaf below it."""

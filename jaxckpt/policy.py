@@ -1,0 +1,114 @@
+"""When to save and what to keep, as pure functions."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Mode: TypeAlias = Literal["min", "max"]
+
+
+class BestRule(NamedTuple):
+    metric: str
+    mode: Mode
+
+
+class StepSummary(NamedTuple):
+    step: int
+    saved_at: float
+    metrics: Mapping[str, float]
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_secs(name: str, value: Any, *, zero_allowed: bool = False) -> None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not (value > 0 or (zero_allowed and value == 0)):
+        bound = "0 or more" if zero_allowed else "more than 0"
+        raise ValueError(f"{name} must be a number of seconds, {bound}, not {value!r}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Keep:
+    """Which steps stay: the union of these rules, and always the newest.
+
+    Attributes:
+        last: The newest this many steps. None keeps all.
+        every_steps: For good, the first step at or after each multiple of this.
+        every_secs: For good, the first step saved at or after each multiple of this on the clock.
+        best: This many steps with the best `metric`.
+        metric: The metric that `best` and `load(step="best")` go by.
+        mode: Whether the lowest or the highest value is best.
+    """
+
+    last: int | None = 2
+    every_steps: int | None = None
+    every_secs: float | None = None
+    best: int = 0
+    metric: str | None = None
+    mode: Mode = "min"
+
+    def __post_init__(self) -> None:
+        if self.last is not None:
+            check_count("Keep.last", self.last, 0)
+        if self.every_steps is not None:
+            check_count("Keep.every_steps", self.every_steps, 1)
+        if self.every_secs is not None:
+            check_secs("Keep.every_secs", self.every_secs)
+        check_count("Keep.best", self.best, 0)
+        if (self.best or self.metric is not None) and not isinstance(self.metric, str):
+            raise ValueError('Keep(best=...) needs the name of a metric, such as metric="loss".')
+        if self.mode not in ("min", "max"):
+            raise ValueError(f'Keep.mode must be "min" or "max", not {self.mode!r}.')
+
+
+def best_rule(keep: Keep) -> BestRule | None:
+    return None if keep.metric is None else BestRule(keep.metric, keep.mode)
+
+
+def best_first(rule: BestRule, saved: Iterable[StepSummary]) -> list[int]:
+    """The steps that have a value for the metric, best first. The earlier step wins a tie."""
+    sign = 1 if rule.mode == "min" else -1
+    scores = [(sign * each.metrics.get(rule.metric, math.nan), each.step) for each in saved]
+    return [step for _, step in sorted(pair for pair in scores if pair[0] == pair[0])]
+
+
+def steps_to_keep(keep: Keep, saved: Sequence[StepSummary]) -> set[int]:
+    """The union of the rules. The newest step is always in it."""
+    saved = sorted(saved, key=lambda each: each.step)
+    newest = saved if keep.last is None else saved[-max(keep.last, 1) :]
+    kept = {each.step for each in newest}
+    if steps := keep.every_steps:
+        # Step 1 has passed no multiple; step 0 is one.
+        candidates = [each for each in saved if each.step == 0 or each.step >= steps]
+        kept |= _first_of_each_period(candidates, lambda each: each.step // steps)
+    if secs := keep.every_secs:
+        kept |= _first_of_each_period(saved, lambda each: each.saved_at // secs)
+    if rule := best_rule(keep):
+        kept.update(best_first(rule, saved)[: keep.best])
+    return kept
+
+
+def next_multiple(step: int, every_steps: int | None) -> float:
+    """The first step after `step` at which a save is due."""
+    return math.inf if every_steps is None else (step // every_steps + 1) * every_steps
+
+
+def calls_until_next_verdict(last_count: int, took_secs: float, secs_until_due: float) -> int:
+    """How many calls of `maybe_save` the hosts go on before they hear from host 0 again.
+
+    About a second's worth, but at most twice the last count: early calls only dispatch work, and
+    look faster than they are.
+    """
+    wanted = last_count * min(1.0, max(secs_until_due, 0.0)) / max(took_secs, 1e-9)
+    return max(1, min(2 * last_count, math.ceil(wanted)))
+
+
+def _first_of_each_period(
+    saved: Sequence[StepSummary], period: Callable[[StepSummary], float]
+) -> set[int]:
+    return set({period(each): each.step for each in reversed(saved)}.values())

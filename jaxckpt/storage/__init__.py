@@ -1,0 +1,65 @@
+"""Bytes on local files, `tf.io.gfile` and buckets, behind one interface."""
+
+import importlib.util
+import os
+import re
+from pathlib import PurePosixPath
+from typing import Literal, TypeAlias
+
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source
+from jaxckpt.storage.local import LocalLocation
+
+__all__ = ["Chunks", "Entry", "Location", "NewFile", "Path", "Source", "StorageName", "locate"]
+
+Path: TypeAlias = str | os.PathLike[str]
+StorageName: TypeAlias = Literal["auto", "local", "gfile", "obstore"]
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_COLLAPSED_SCHEME = re.compile(r"(gs|s3|az):/(?!/)")
+
+
+def locate(path: Path | Location, storage: StorageName = "auto") -> Location:
+    """Picks the back end for a path. It does no I/O, and a `Location` is returned as it is."""
+    if storage not in ("auto", "local", "gfile", "obstore"):
+        raise ValueError(f'storage must be "auto", "local", "gfile" or "obstore", not {storage!r}.')
+    if isinstance(path, Location):
+        return path
+    scheme, rest = _split(os.fsdecode(path))
+    if storage == "auto":
+        storage = _default_storage(scheme)
+    if storage == "gfile":
+        from jaxckpt.storage.gfile import GfileLocation
+
+        return GfileLocation(f"{scheme}://{rest}" if scheme else rest)
+    if storage == "obstore":
+        from jaxckpt.storage.buckets import locate_in_bucket
+
+        return locate_in_bucket(scheme or "file", rest)
+    if scheme not in ("", "file"):
+        raise UnsupportedError(f'storage="local" cannot open a {scheme}:// path.')
+    return LocalLocation(rest)
+
+
+def _split(path: str) -> tuple[str, str]:
+    """The scheme, if any, and the rest, which for files is absolute."""
+    if not path or "\0" in path:
+        raise ValueError(f"{path!r} is not a path.")
+    # pathlib turns gs://bucket into gs:/bucket, which must not become a local folder named "gs:".
+    found = _SCHEME.match(path) or _COLLAPSED_SCHEME.match(path)
+    scheme, rest = (found[1].lower(), path[found.end() :]) if found else ("", path)
+    if scheme not in ("", "file"):
+        return scheme, rest.rstrip("/")
+    # Absolute now, so that a later chdir cannot move a run. Not abspath: it is wrong for "link/..".
+    rest = os.path.expanduser(rest)
+    return scheme, str(PurePosixPath(rest if os.path.isabs(rest) else f"{os.getcwd()}/{rest}"))
+
+
+def _default_storage(scheme: str) -> StorageName:
+    if not scheme:
+        return "local"
+    if scheme in ("s3", "az"):
+        return "obstore"
+    if scheme in ("gs", "file") and importlib.util.find_spec("tensorflow") is None:
+        return "obstore" if scheme == "gs" else "local"
+    return "gfile"

@@ -1,0 +1,175 @@
+"""The interface that every kind of storage implements.
+
+A missing file is a `NotFoundError`, a file that ends too soon a `CorruptError`, and a name that is
+taken a `ConflictError`. Every other failure is a `StorageError`, and never looks like absence.
+"""
+
+import io
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias, cast
+
+import numpy as np
+
+from jaxckpt.buffers import Bytes
+from jaxckpt.errors import CorruptError
+from jaxckpt.threads import run_all
+
+Chunks: TypeAlias = Iterable[bytes | Bytes]
+"""A file's content, in order. It is iterated once, and a chunk is valid until the next is taken."""
+
+TEMPORARY_NAME = re.compile(r"\.jaxckpt-[0-9a-f]{16}\.tmp")
+"""What a crash inside `Location.publish` can leave behind."""
+
+
+def temporary_name() -> str:
+    return f".jaxckpt-{secrets.token_hex(8)}.tmp"
+
+
+class Entry(NamedTuple):
+    """One name in a folder. `is_folder` follows a symbolic link."""
+
+    name: str
+    is_folder: bool
+    is_link: bool = False
+
+
+class NewFile(NamedTuple):
+    name: str
+    size: int
+    chunks: Chunks
+
+
+class Source(ABC):
+    """An open file. Several threads may read it at once."""
+
+    def __init__(self, location: "Location", size: int) -> None:
+        self.location = location
+        self.size = size
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: Bytes) -> None:
+        """Fills all of `buffer`, which may be empty, with the bytes from `offset` on."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise self.cut_short()
+        buffer = np.empty(size, np.uint8)
+        self.read_into(offset, buffer)
+        return buffer.tobytes()
+
+    def stream(self) -> BinaryIO:
+        """A seekable file object, for libraries that want one. It leaves the source open."""
+        return cast(BinaryIO, io.BufferedReader(_Stream(self), 1 << 18))
+
+    def cut_short(self) -> CorruptError:
+        return CorruptError(f"{self.location} is cut short.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Location(ABC):
+    """The place of a file or folder, which need not exist. `str` gives a path for `locate`."""
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Location":
+        """The place of `name`, taken literally, in this folder."""
+
+    @property
+    @abstractmethod
+    def parent(self) -> "Location": ...
+
+    @property
+    def name(self) -> str:
+        return str(self).rstrip("/").rpartition("/")[2]
+
+    @property
+    def local_path(self) -> str | None:
+        """The path for `os` functions, if this is on a mounted file system."""
+        return None
+
+    @abstractmethod
+    def entries(self) -> list[Entry]:
+        """What this folder holds, in any order; nothing if it is not there or is a file."""
+
+    @abstractmethod
+    def size(self) -> int | None:
+        """The size of this file; None if it is not there or is a folder."""
+
+    @abstractmethod
+    def open(self) -> Source: ...
+
+    @abstractmethod
+    def make_folder(self) -> None:
+        """Makes this folder and its parents, durably, if they are not there."""
+
+    @abstractmethod
+    def write(self, chunks: Chunks, size: int) -> None:
+        """Writes a file under a name that no one else uses. A crash may leave a part of it."""
+
+    @abstractmethod
+    def publish(self, chunks: Chunks, size: int, *, replace: bool) -> None:
+        """Makes the whole file appear in one step, durably. Its folder must exist."""
+
+    @abstractmethod
+    def delete(self) -> None:
+        """Deletes this file, or this link and not its target, if it is there."""
+
+    @abstractmethod
+    def remove_folder(self) -> None:
+        """Removes this folder if it is there and empty."""
+
+    def sync_folder(self) -> None:  # noqa: B027
+        """Makes the names that were added to or deleted from this folder durable."""
+
+    def write_files(self, files: Sequence[NewFile]) -> None:
+        """Writes files into this folder, in parallel. They are durable when it returns."""
+        run_all(lambda file: (self / file.name).write(file.chunks, file.size), files)
+        self.sync_folder()
+
+    def read_bytes(self) -> bytes:
+        with self.open() as source:
+            return source.read(0, source.size)
+
+    def publish_bytes(self, data: bytes, *, replace: bool) -> None:
+        self.publish([data], len(data), replace=replace)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._source.size)[whence]
+        if position < 0:
+            raise OSError("negative seek position")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._source.size - self._position))
+        self._source.read_into(self._position, np.frombuffer(buffer, np.uint8, count))
+        self._position += count
+        return count

@@ -1,0 +1,217 @@
+"""Files on a mounted file system."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterator, Sequence
+
+from jaxckpt.buffers import PAGE, Bytes, address
+from jaxckpt.errors import ConflictError, NotFoundError, StorageError
+from jaxckpt.storage import direct_io
+from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source, temporary_name
+from jaxckpt.threads import run_all
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+_NOT_OFFERED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+
+
+@contextlib.contextmanager
+def _attempt(action: str, place: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot {action} {place}: {error.strerror or error}.") from error
+
+
+def _sync(descriptor: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync stops at the drive's cache.
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+class LocalLocation(Location):
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __str__(self) -> str:
+        return self._path
+
+    def __truediv__(self, name: str) -> "LocalLocation":
+        return LocalLocation(f"{self._path.rstrip('/')}/{name}")
+
+    @property
+    def parent(self) -> "LocalLocation":
+        return LocalLocation(os.path.dirname(self._path))
+
+    @property
+    def local_path(self) -> str:
+        return self._path
+
+    def entries(self) -> list[Entry]:
+        with _attempt("list", self), contextlib.suppress(*_ABSENT), os.scandir(self._path) as found:
+            return [
+                Entry(
+                    each.name,
+                    os.path.isdir(each) if each.is_symlink() else each.is_dir(),
+                    each.is_symlink(),
+                )
+                for each in found
+            ]
+        return []
+
+    def size(self) -> int | None:
+        with _attempt("look at", self), contextlib.suppress(*_ABSENT):
+            status = os.stat(self._path)
+            return status.st_size if stat.S_ISREG(status.st_mode) else None
+        return None
+
+    def open(self) -> Source:
+        with _attempt("read", self), contextlib.suppress(*_ABSENT):
+            # Without O_NONBLOCK, opening a named pipe would wait for ever.
+            descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+            status = os.fstat(descriptor)
+            if stat.S_ISREG(status.st_mode):
+                return _LocalSource(self, descriptor, status)
+            os.close(descriptor)
+        raise NotFoundError(f"There is no file {self}.")
+
+    def make_folder(self) -> None:
+        if not os.path.isdir(self._path):
+            if not os.path.lexists(self.parent._path):
+                self.parent.make_folder()
+            with _attempt("make the folder", self):
+                try:
+                    os.mkdir(self._path)
+                except FileExistsError:
+                    if not os.path.isdir(self._path):
+                        raise OSError("a file or a broken link has that name") from None
+        # Also if it was there: whoever made it may have died before the sync.
+        self.parent.sync_folder()
+
+    def write(self, chunks: Chunks, size: int) -> None:
+        self.parent._write_timed([NewFile(self.name, size, chunks)])
+
+    def write_files(self, files: Sequence[NewFile]) -> None:
+        self._write_timed(files)
+        self.sync_folder()
+
+    def publish(self, chunks: Chunks, size: int, *, replace: bool) -> None:
+        temporary = self.parent / temporary_name()
+        try:
+            temporary.write(chunks, size)
+            with _attempt("write", self):
+                if replace or not self._link_to(temporary):
+                    os.replace(temporary._path, self._path)
+        finally:
+            with contextlib.suppress(StorageError):
+                temporary.delete()
+        self.parent.sync_folder()
+
+    def delete(self) -> None:
+        with _attempt("delete", self), contextlib.suppress(*_ABSENT):
+            os.unlink(self._path)
+
+    def remove_folder(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self._path)
+
+    def sync_folder(self) -> None:
+        # A folder that we may enter but not read cannot be synced, and is none of ours.
+        with _attempt("sync the folder", self), contextlib.suppress(PermissionError):
+            descriptor = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                _sync(descriptor)
+            except OSError as error:
+                if error.errno not in _NOT_OFFERED:
+                    raise
+            finally:
+                os.close(descriptor)
+
+    def _link_to(self, source: "LocalLocation") -> bool:
+        """Takes this name only if it is free. False if it is free but there are no hard links."""
+        try:
+            os.link(source._path, self._path)
+        except OSError as error:
+            if os.path.lexists(self._path):
+                # Over NFS, a repeated request reports its own success as "exists".
+                with contextlib.suppress(OSError):
+                    if os.path.samefile(source._path, self._path):
+                        return True
+                raise ConflictError(f"{self} already exists.") from None
+            if error.errno not in (*_NOT_OFFERED, errno.EPERM, errno.EMLINK):
+                raise
+            return False
+        return True
+
+    def _write_timed(self, files: Sequence[NewFile]) -> None:
+        with _attempt("write into", self):
+            device = os.stat(self._path).st_dev
+        race = direct_io.race_on(device)
+        direct = direct_io.is_possible(device) and race.go_direct()
+        started = time.perf_counter()
+        run_all(lambda file: (self / file.name)._write(file, direct), files)
+        race.record(direct, sum(file.size for file in files), time.perf_counter() - started)
+
+    def _write(self, file: NewFile, direct: bool) -> None:
+        with _attempt("write", self):
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+            try:
+                direct_io.write_chunks(descriptor, file.chunks, file.size, direct=direct)
+                _sync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+class _LocalSource(Source):
+    def __init__(self, location: LocalLocation, descriptor: int, status: os.stat_result) -> None:
+        super().__init__(location, status.st_size)
+        self._cached = descriptor
+        self._direct: int | None = None
+        if status.st_size >= direct_io.SMALLEST_DIRECT and direct_io.is_possible(status.st_dev):
+            # Through /proc, as the name may already be another file's.
+            with contextlib.suppress(OSError):
+                self._direct = os.open(
+                    f"/proc/self/fd/{descriptor}", os.O_RDONLY | direct_io.O_DIRECT
+                )
+
+    def read_into(self, offset: int, buffer: Bytes) -> None:
+        with _attempt("read", self.location):
+            start, end = self._read_whole_pages(offset, buffer)
+            self._fill(self._cached, offset, buffer[:start])
+            self._fill(self._cached, offset + end, buffer[end:])
+
+    def close(self) -> None:
+        for descriptor in (self._cached, self._direct):
+            if descriptor is not None and descriptor >= 0:
+                os.close(descriptor)
+        self._cached, self._direct = -1, None
+
+    def _read_whole_pages(self, offset: int, buffer: Bytes) -> tuple[int, int]:
+        """Reads what it can past the page cache, and returns that part's start and end."""
+        if (
+            self._direct is None
+            or buffer.size < direct_io.SMALLEST_DIRECT
+            or (address(buffer) - offset) % PAGE
+        ):
+            return 0, 0
+        start = -offset % PAGE
+        end = buffer.size - (buffer.size - start) % PAGE
+        try:
+            self._fill(self._direct, offset + start, buffer[start:end])
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            return 0, 0
+        return start, end
+
+    def _fill(self, descriptor: int, offset: int, buffer: Bytes) -> None:
+        while buffer.size:
+            count = os.preadv(descriptor, [buffer.data], offset)
+            if not count:
+                raise self.cut_short()
+            offset, buffer = offset + count, buffer[count:]

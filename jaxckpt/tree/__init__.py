@@ -1,0 +1,1 @@
+"""Pytrees to named leaves and back."""

@@ -1,0 +1,94 @@
+"""The stored tree: what a checkpoint holds, in a form that needs none of the user's classes.
+
+Its containers are exactly `dict`, `list`, `tuple`, `Fields` and `HostValues`. Its leaves are None,
+`bool`, `int`, `float`, `complex`, `str`, `bytes`, `StoredArray` and `Opaque`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any, Literal, TypeAlias
+
+import jax
+import numpy as np
+
+SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+ArrayKind: TypeAlias = Literal["numpy", "scalar", "jax", "torch"]
+"""What an array was when it was saved. A "scalar" is a NumPy scalar such as `np.float32(1)`."""
+
+Region: TypeAlias = tuple[tuple[int, int], ...]
+"""A part of an array: a start and a stop for each axis."""
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class StoredArray:
+    """An array that has not been read. For typed PRNG keys, shape and dtype are their data's."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    kind: ArrayKind = "numpy"
+    weak: bool = False
+    key_impl: str | None = None
+    source: Any = None
+    """Where the bytes are. Only the reader or writer that made this array knows its meaning."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Opaque:
+    """Stands for an object that only running code from the file could bring back."""
+
+    description: str
+    index: int | None = None
+    """Its place among the pickled objects of one of our own checkpoints."""
+
+
+class Fields(dict[Any, Any]):
+    """The fields of an object whose class is not at hand. Keys also read as attributes."""
+
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        # A field named "values" or "items" must not hide the methods that make this a dict.
+        if name not in _DICT_ATTRIBUTES and name in self:
+            return self[name]
+        return super().__getattribute__(name)
+
+
+class HostValues(list[Any]):
+    """The value of a `PerHost` on each host, in the order of the hosts."""
+
+    __slots__ = ()
+
+
+def whole(shape: tuple[int, ...]) -> Region:
+    return tuple((0, size) for size in shape)
+
+
+def region_shape(region: Region) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in region)
+
+
+def region_index(region: Region, within: Region | None = None) -> Any:
+    """The NumPy index of `region`, in the whole array or in an array that holds `within`."""
+    origins = [start for start, _ in within] if within else [0] * len(region)
+    slices = (
+        slice(start - at, stop - at) for (start, stop), at in zip(region, origins, strict=True)
+    )
+    return (*slices, ...)
+
+
+def _flatten_fields(fields: Fields) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+    return [(jax.tree_util.DictKey(key), value) for key, value in fields.items()], tuple(fields)
+
+
+def _unflatten_fields(keys: tuple[Any, ...], values: Iterable[Any]) -> Fields:
+    return Fields(zip(keys, values, strict=True))
+
+
+_DICT_ATTRIBUTES = frozenset(dir(Fields))
+jax.tree_util.register_pytree_with_keys(Fields, _flatten_fields, _unflatten_fields)
