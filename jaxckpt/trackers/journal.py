@@ -1,0 +1,152 @@
+"""A growing file of records on any storage, which can be cut back to a step."""
+
+import atexit
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from jaxckpt.errors import CheckpointError, StorageError
+from jaxckpt.storage import Location
+
+UPLOAD_EVERY_SECS = 30.0
+# A bucket has no append, so each upload repeats the whole part. Parts keep that cost bounded.
+PART_BYTES = 8 << 20
+
+_logger = logging.getLogger("jaxckpt")
+_unwritten: "set[Journal]" = set()
+
+
+class Layout(NamedTuple):
+    """How one kind of file is named and framed."""
+
+    part_name: Callable[[int], str]
+    #: The whole records in a file's content, without one that a crash has cut short.
+    split: Callable[[bytes], Iterable[bytes]]
+    #: If given, each part begins with it, and each start or cut begins a new part.
+    header: Callable[[], bytes] | None = None
+
+
+def find_parts(folder: Location, layout: Layout) -> dict[int, Location]:
+    """The parts that exist, by their numbers, in order."""
+    names = {entry.name for entry in folder.entries() if not entry.is_folder}
+    numbers = {0} | {int(digits) for name in names for digits in re.findall("[0-9]+", name)}
+    return {
+        n: folder / layout.part_name(n) for n in sorted(numbers) if layout.part_name(n) in names
+    }
+
+
+class Journal:
+    """A local file gets each record at once. Other storage gets them now and then, and at `flush`.
+
+    What a failed call could not do, the next one tries again, so an outage loses nothing.
+    """
+
+    def __init__(self, folder: Location, layout: Layout) -> None:
+        self._folder = folder
+        self._layout = layout
+        self._waiting: list[bytes] = []
+        self._filters: list[Callable[[bytes], bool]] = []
+        self._part: int | None = None
+        self._uploaded = b""
+        self._upload_due = 0.0
+        self._synced = True
+
+    def append(self, record: bytes) -> None:
+        self._waiting.append(record)
+        _unwritten.add(self)
+        if self._folder.local_path or time.monotonic() >= self._upload_due:
+            self._write()
+
+    def cut(self, keep: Callable[[bytes], bool]) -> None:
+        """Removes the records that `keep` does not want."""
+        self._waiting = [record for record in self._waiting if keep(record)]
+        self._filters.append(keep)
+        self._part = None
+        self._open()
+
+    def flush(self) -> None:
+        if self._waiting:
+            self._write()
+        if not self._synced:
+            self._append_locally(self._open(), sync=True)
+            self._folder.sync_folder()
+            self._synced = True
+
+    def _place(self, part: int) -> Location:
+        return self._folder / self._layout.part_name(part)
+
+    def _open(self) -> int:
+        """Makes the cuts that are due, and returns the number of the part to add to."""
+        if self._part is None:
+            self._folder.make_folder()
+            parts = find_parts(self._folder, self._layout)
+            last, content = max(parts, default=0), b""
+            for number in parts if self._filters else list(parts)[-1:]:
+                content = self._trim(parts[number])
+            self._filters.clear()
+            if self._layout.header:
+                last, content = last + bool(parts), self._layout.header()
+                self._place(last).publish_bytes(content, replace=True)
+            self._part, self._uploaded = last, b"" if self._folder.local_path else content
+        return self._part
+
+    def _trim(self, part: Location) -> bytes:
+        content = part.read_bytes()
+        kept = b"".join(
+            record
+            for record in self._layout.split(content)
+            if all(keep(record) for keep in self._filters)
+        )
+        if kept != content:
+            part.publish_bytes(kept, replace=True)
+        return kept
+
+    def _write(self) -> None:
+        try:
+            if self._folder.local_path:
+                self._synced = False
+                self._append_locally(self._open(), sync=False)
+            else:
+                self._upload(self._open())
+        finally:
+            # Counted from the end, or storage that takes long to fail would hold up every step.
+            self._upload_due = time.monotonic() + UPLOAD_EVERY_SECS
+        _unwritten.discard(self)
+
+    def _append_locally(self, part: int, *, sync: bool) -> None:
+        path = self._place(part).local_path
+        assert path is not None
+        try:
+            with open(path, "ab", buffering=0) as file:
+                while self._waiting:
+                    written = file.write(self._waiting[0])
+                    if written < len(self._waiting[0]):  # The disk is full.
+                        file.truncate(file.tell() - written)
+                        raise OSError("only a part of a record was written")
+                    del self._waiting[0]
+                if sync:
+                    os.fsync(file.fileno())
+        except OSError as error:
+            raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+    def _upload(self, part: int) -> None:
+        if len(self._uploaded) >= PART_BYTES:
+            self._part = part = part + 1
+            self._uploaded = self._layout.header() if self._layout.header else b""
+        content = b"".join([self._uploaded, *self._waiting])
+        self._place(part).publish_bytes(content, replace=True)
+        self._uploaded = content
+        self._waiting.clear()
+
+
+@atexit.register
+def _write_what_is_left() -> None:
+    """Programs written for trackers that have no `close` end without one."""
+    for journal in list(_unwritten):
+        try:
+            journal.flush()
+        except CheckpointError as error:
+            _logger.warning("The last logged values are lost: %s", error)

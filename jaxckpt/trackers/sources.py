@@ -1,0 +1,41 @@
+"""The places that `recall_state_dict` reads from."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import jaxckpt
+from jaxckpt.errors import NotFoundError
+from jaxckpt.storage import Path
+from jaxckpt.trackers.extras import require
+
+
+def _from_local(file_path: Path, **options: Any) -> Any:
+    return jaxckpt.load(file_path, **options)
+
+
+def _from_wandb(run_path: str, file_path: Path, **options: Any) -> Any:
+    wandb = require("wandb", "wandb")
+    # In a new folder, as W&B would hand back any local file of that name, of whatever run.
+    with tempfile.TemporaryDirectory(prefix="jaxckpt-") as folder:
+        name = os.fspath(file_path)
+        handle = wandb.restore(name, run_path=run_path, replace=True, root=folder)
+        if handle is None:
+            raise NotFoundError(f"The W&B run {run_path} has no file {name}.")
+        handle.close()  # It is open as text.
+        return jaxckpt.load(handle.name, **options)
+
+
+_SOURCES: dict[str, Callable[..., Any]] = {"local": _from_local, "wandb": _from_wandb}
+
+
+def add_source(name: str, recall: Callable[..., Any]) -> None:
+    """Makes `tracker.recall_state_dict(name, *args)` return `recall(*args)`, on every tracker."""
+    _SOURCES[name] = recall
+
+
+def find_source(name: str) -> Callable[..., Any]:
+    if name not in _SOURCES:
+        raise ValueError(f"Unknown source {name!r}. The known ones are: {', '.join(_SOURCES)}.")
+    return _SOURCES[name]

@@ -1,0 +1,122 @@
+"""The tracker for Weights & Biases."""
+
+import contextlib
+import inspect
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxckpt.errors import NotFoundError
+from jaxckpt.storage import Path
+from jaxckpt.trackers.base import DEFAULT_DATA_PATH, BaseTracker
+from jaxckpt.trackers.console import print_values
+from jaxckpt.trackers.extras import require
+from jaxckpt.trackers.images import to_pictures
+from jaxckpt.trackers.values import flatten
+
+# W&B drops whatever is logged below its own highest step, as every resume would be.
+_STEP = "global_step"
+
+
+class WandbTracker(BaseTracker):
+    """Reports to Weights & Biases.
+
+    `resume` keeps the run's id in `data_path`, so that every start joins the same run.
+    """
+
+    def __init__(self, data_path: Path = DEFAULT_DATA_PATH) -> None:
+        self.wandb = require("wandb", "wandb")
+        super().__init__(data_path)
+        self._run: Any = None
+        self._options: dict[str, Any] = {}
+        self._resumes = False
+        self._has_step_axis = False
+
+    def init(self, /, **config: Any) -> None:
+        """Calls `wandb.init`. Arguments that it does not know are added to its `config`."""
+        known = inspect.signature(self.wandb.init).parameters
+        options = {key: value for key, value in config.items() if key in known}
+        if others := {key: value for key, value in config.items() if key not in known}:
+            given = options.get("config") or {}
+            options["config"] = dict(given.items() if hasattr(given, "items") else vars(given))
+            options["config"] |= others
+        self._options = options
+        if self._resumes:
+            chosen = options.get("id") or os.environ.get("WANDB_RUN_ID")
+            run_id = chosen or self._stored_id(secrets.token_hex(6))
+            options = {"resume": "allow"} | options | {"id": run_id}
+        self._run = self.wandb.init(**options)
+        self._has_step_axis = False
+
+    def resume(self, step: int) -> None:
+        super().resume(step)
+        late = self._run is not None and not self._resumes
+        self._resumes = True
+        if late and self._stored_id(self._run.id) != self._run.id:
+            self.close()
+            self.init(**self._options)
+
+    def log(self, log: Mapping[Any, Any], verbose: bool = False, **kwargs: Any) -> None:
+        """With `verbose`, it also prints. `commit=` goes to W&B."""
+        values = flatten(log)
+        if verbose:
+            print_values(values, kwargs.get("step"))
+        self._send(values, kwargs, advance=True)
+
+    def log_images(
+        self,
+        images: Any,
+        captions: Iterable[Any] | None = (),
+        image_section: str = "images",
+        **kwargs: Any,
+    ) -> None:
+        pictures = to_pictures(images, captions)
+        media = [self.wandb.Image(each.image(), caption=each.caption) for each in pictures]
+        self._send({image_section: media}, kwargs, advance=False)
+
+    def save_state_dict(self, state_dict: Any, relative_path: Path, **kwargs: Any) -> None:
+        """Saves the file, and uploads it under the name `relative_path`."""
+        super().save_state_dict(state_dict, relative_path, **kwargs)
+        run = self._started()
+        place = self._inside(relative_path)
+        base, name = self._folder.local_path, os.path.normpath(relative_path)
+        if base is None:  # W&B uploads only local files.
+            base = run.dir
+            copy = os.path.join(run.dir, name)
+            os.makedirs(os.path.dirname(copy), exist_ok=True)
+            with place.open() as source, open(f"{copy}.part", "wb") as file:
+                shutil.copyfileobj(source.stream(), file, 8 << 20)
+            os.replace(f"{copy}.part", copy)
+        run.save(os.path.join(base, name), base_path=base, policy="now", glob=False)
+
+    def close(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.finish()
+
+    def _started(self) -> Any:
+        run = self._run or self.wandb.run
+        if run is None:
+            raise RuntimeError("There is no W&B run: init was not called, or it failed.")
+        return run
+
+    def _send(self, values: dict[str, Any], kwargs: Mapping[str, Any], *, advance: bool) -> None:
+        run = self._started()
+        if kwargs.get("step") is not None or self._last_step is not None:
+            values[_STEP] = self._step_of(kwargs.get("step"), advance=advance)
+            if not self._has_step_axis:
+                run.define_metric(_STEP)
+                run.define_metric("*", step_metric=_STEP)
+                self._has_step_axis = True
+        run.log(values, commit=kwargs.get("commit"))
+
+    def _stored_id(self, new_id: str) -> str:
+        """The id that an earlier start stored. If there is none, `new_id` is stored."""
+        file = self._folder / "wandb-run-id.txt"
+        with contextlib.suppress(NotFoundError):
+            if stored := file.read_bytes().decode("utf-8-sig").strip():
+                return stored
+        file.publish_bytes(f"{new_id}\n".encode(), replace=True)
+        return new_id
