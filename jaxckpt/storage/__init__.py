@@ -29,13 +29,14 @@ def locate(path: Path | Location, storage: StorageName = "auto") -> Location:
     if storage == "auto":
         storage = _default_storage(scheme)
     if storage == "gfile":
-        from jaxckpt.storage.gfile import GfileLocation
+        from jaxckpt.storage.gfile import locate_with_gfile
 
-        return GfileLocation(f"{scheme}://{rest}" if scheme else rest)
-    if storage == "obstore":
+        return locate_with_gfile(scheme, rest)
+    # obstore's own local store syncs nothing, so files stay with the local back end.
+    if storage == "obstore" and scheme not in ("", "file"):
         from jaxckpt.storage.buckets import locate_in_bucket
 
-        return locate_in_bucket(scheme or "file", rest)
+        return locate_in_bucket(scheme, rest)
     if scheme not in ("", "file"):
         raise UnsupportedError(f'storage="local" cannot open a {scheme}:// path.')
     return LocalLocation(rest)

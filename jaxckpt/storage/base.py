@@ -14,11 +14,14 @@ from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias, cast
 import numpy as np
 
 from jaxckpt.buffers import Bytes
-from jaxckpt.errors import CorruptError
+from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.threads import run_all
 
 Chunks: TypeAlias = Iterable[bytes | Bytes]
-"""A file's content, in order. It is iterated once, and a chunk is valid until the next is taken."""
+"""A file's content, in order. It is iterated once, and a chunk is valid until the next is taken.
+
+Taking a chunk must not read from a bucket: obstore cannot be called from inside its own upload.
+"""
 
 TEMPORARY_NAME = re.compile(r"\.jaxckpt-[0-9a-f]{16}\.tmp")
 """What a crash inside `Location.publish` can leave behind."""
@@ -139,12 +142,18 @@ class Location(ABC):
         run_all(lambda file: (self / file.name).write(file.chunks, file.size), files)
         self.sync_folder()
 
-    def read_bytes(self) -> bytes:
+    def read_bytes(self, limit: int | None = None) -> bytes:
+        """One whole version of the file, even if it is being replaced. At most `limit` bytes."""
         with self.open() as source:
+            self._check_size(source.size, limit)
             return source.read(0, source.size)
 
     def publish_bytes(self, data: bytes, *, replace: bool) -> None:
         self.publish([data], len(data), replace=replace)
+
+    def _check_size(self, size: int, limit: int | None) -> None:
+        if limit is not None and size > limit:
+            raise UnsupportedError(f"{self} is larger than the limit of {limit:,} bytes.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"

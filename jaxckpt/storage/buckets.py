@@ -1,0 +1,266 @@
+"""Objects in S3, Google Cloud Storage and Azure, through obstore. A folder is only a prefix."""
+
+import contextlib
+import inspect
+import re
+import secrets
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxckpt.buffers import MIB, Bytes
+from jaxckpt.errors import ConflictError, NotFoundError, StorageError, UnsupportedError
+from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source
+from jaxckpt.storage.bucket_client import Client, RequestError, client_for
+from jaxckpt.threads import IO_THREADS, run_all
+
+Result = TypeVar("Result")
+
+PART_SIZE = 8 * MIB
+PARTS_IN_FLIGHT = 16
+"""For all the files of one save together."""
+_MOST_PARTS = 10_000
+_LARGEST_CREATE = 64 * MIB
+"""A create-if-absent is one request, and so is held in memory."""
+_LARGEST_RANGE = 16 * MIB
+_STAMP = "jaxckpt"
+"""The name of the metadata by which a writer knows its own object."""
+_ABSENT_NAME = ".jaxckpt-absent"
+
+
+def locate_in_bucket(scheme: str, rest: str) -> "BucketLocation":
+    if scheme not in ("s3", "gs", "az"):
+        raise UnsupportedError(f"obstore opens s3://, gs:// and az:// paths, not {scheme}://.")
+    bucket, *names = rest.split("/")
+    if not re.fullmatch(r"[A-Za-z0-9$][A-Za-z0-9._-]*", bucket):
+        raise ValueError(f"{f'{scheme}://{rest}'!r} does not start with the name of a bucket.")
+    key = "/".join(name for name in names if name not in ("", "."))
+    return BucketLocation(client_for(scheme, bucket), key)
+
+
+class BucketLocation(Location):
+    def __init__(self, client: Client, key: str) -> None:
+        if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]|(^|/)\.\.?(/|$)", key):
+            raise UnsupportedError(
+                f"{f'{client.root}/{key}'!r} cannot be a path in a bucket: "
+                'it has "..", a control character or bytes that are not UTF-8.'
+            )
+        self._client = client
+        self._key = key
+
+    def __str__(self) -> str:
+        return f"{self._client.root}/{self._key}".rstrip("/")
+
+    def __truediv__(self, name: str) -> "BucketLocation":
+        return BucketLocation(self._client, f"{self._key}/{name}".strip("/"))
+
+    @property
+    def parent(self) -> "BucketLocation":
+        return BucketLocation(self._client, self._key.rpartition("/")[0])
+
+    def entries(self) -> list[Entry]:
+        listing = self._list("list")
+        files = [each["path"] for each in listing["objects"]]
+        # Consoles and FUSE mounts mark a folder with an empty object of the folder's own name.
+        entries = [
+            Entry(path.rpartition("/")[2], is_folder)
+            for is_folder, paths in ((True, listing["common_prefixes"]), (False, files))
+            for path in paths
+            if path != self._key
+        ]
+        if not entries:
+            self._check_is_a_store()
+        return entries
+
+    def size(self) -> int | None:
+        found = self._head()
+        return None if found is None else int(found.meta["size"])
+
+    def open(self) -> Source:
+        size = self.size()
+        if size is None:
+            raise self._missing()
+        return _BucketSource(self, size)
+
+    def read_bytes(self, limit: int | None = None) -> bytes:
+        def get(store: Any) -> bytes:
+            reply = store.get(self._key)
+            self._check_size(reply.meta["size"], limit)
+            return bytes(reply.bytes())
+
+        data = self._if_present("read", get)
+        # SeaweedFS serves a folder as an empty file.
+        if data is None or (not data and self._head() is None):
+            raise self._missing()
+        return data
+
+    def make_folder(self) -> None:
+        # There is nothing to make, but an unusable bucket should show before any training.
+        if not self._client.has_answered:
+            self._check_bucket("use")
+
+    def write(self, chunks: Chunks, size: int) -> None:
+        self._upload(chunks, size, PARTS_IN_FLIGHT)
+
+    def write_files(self, files: Sequence[NewFile]) -> None:
+        large = sum(file.size > PART_SIZE for file in files)
+        share = PARTS_IN_FLIGHT // max(1, min(large, IO_THREADS))
+        run_all(lambda file: (self / file.name)._upload(file.chunks, file.size, share), files)
+
+    def publish(self, chunks: Chunks, size: int, *, replace: bool) -> None:
+        if replace:
+            self.write(chunks, size)
+        elif size <= _LARGEST_CREATE:
+            self._create(_joined(chunks, size))
+        elif self._head() is None:  # An upload in parts takes no condition.
+            self.write(chunks, size)
+        else:
+            raise ConflictError(f"{self} already exists.")
+
+    def publish_bytes(self, data: bytes, *, replace: bool) -> None:
+        if replace:
+            self.write([data], len(data))
+        else:
+            self._create(data)
+
+    def delete(self) -> None:
+        self._if_present("delete", lambda store: store.delete(self._key))
+
+    def remove_folder(self) -> None:
+        pass
+
+    def _upload(self, chunks: Chunks, size: int, parts_in_flight: int) -> None:
+        client, action = self._client, f"write {self}"
+        if size <= PART_SIZE:
+            data = _joined(chunks, size)
+            client.send(action, lambda: client.writer.put(self._key, data, use_multipart=False))
+            return
+        self.make_folder()
+        part_size = max(PART_SIZE, -(-size // _MOST_PARTS))
+        parts = _parts(chunks, part_size)
+        with self._stamped() as attributes:
+            client.send(
+                action,
+                lambda: client.part_writer.put(
+                    self._key,
+                    parts,
+                    attributes=attributes,
+                    chunk_size=part_size,
+                    max_concurrency=parts_in_flight,
+                ),
+                again=lambda: inspect.getgeneratorstate(parts) == inspect.GEN_CREATED,
+            )
+
+    def _create(self, data: bytes | Bytes) -> None:
+        put = self._client.writer.put
+        try:
+            with self._stamped() as attributes:
+                self._client.send(
+                    f"write {self}",
+                    lambda: put(self._key, data, mode="create", attributes=attributes),
+                )
+        except RequestError as error:
+            if error.status in (304, 409, 412):
+                raise ConflictError(f"{self} already exists.") from None
+            raise
+
+    @contextlib.contextmanager
+    def _stamped(self) -> Iterator[dict[str, str]]:
+        """Forgives a write that failed only because a try that worked got no answer."""
+        stamp = secrets.token_hex(16)
+        try:
+            yield {_STAMP: stamp}
+        except RequestError as error:
+            found = self._head() if error.status in (None, 304, 400, 404, 409, 412) else None
+            if found is None or found.attributes.get(_STAMP) != stamp:
+                raise
+
+    def _list(self, action: str, name: str = "") -> Any:
+        prefix = f"{self._key}/{name}".strip("/")
+        store = self._client.reader
+        return self._client.send(f"{action} {self}", lambda: store.list_with_delimiter(prefix))
+
+    def _head(self) -> Any:
+        return self._if_present(
+            "look at", lambda store: store.get(self._key, options={"head": True})
+        )
+
+    def _if_present(self, action: str, request: Callable[[Any], Result]) -> Result | None:
+        """Returns `request(store)`, or None if the bucket is there and this object is not."""
+        try:
+            if self._key:
+                return self._client.send(f"{action} {self}", lambda: request(self._client.reader))
+        except RequestError as error:
+            if error.status != 404:
+                raise
+        self._check_bucket(action)
+        return None
+
+    def _check_bucket(self, action: str) -> None:
+        # A missing bucket and a missing object both give 404. Only a listing tells them apart.
+        self._list(action, _ABSENT_NAME)
+
+    def _check_is_a_store(self) -> None:
+        # obstore takes any web page for an empty listing, such as a storage console's.
+        key = f"{self._key}/{_ABSENT_NAME}".strip("/")
+        try:
+            self._client.send(f"list {self}", lambda: self._client.reader.head(key))
+        except RequestError as error:
+            if error.status in (403, 404):
+                return
+            raise
+        raise StorageError(f"Cannot list {self}: the endpoint does not answer as a bucket does.")
+
+    def _missing(self) -> NotFoundError:
+        return NotFoundError(f"There is no file {self}.")
+
+
+class _BucketSource(Source):
+    location: BucketLocation
+
+    def read_into(self, offset: int, buffer: Bytes) -> None:
+        if buffer.size and offset + buffer.size > self.size:
+            raise self.cut_short()
+        for start in range(0, buffer.size, _LARGEST_RANGE):
+            self._fill(offset + start, buffer[start : start + _LARGEST_RANGE])
+
+    def close(self) -> None:
+        pass
+
+    def _fill(self, offset: int, buffer: Bytes) -> None:
+        place = self.location
+        try:
+            data = place._if_present(
+                "read", lambda store: store.get_range(place._key, start=offset, length=buffer.size)
+            )
+        except RequestError as error:
+            if error.status == 416:
+                raise self.cut_short() from None
+            raise
+        if data is None:
+            raise place._missing()
+        if len(data) != buffer.size:
+            raise self.cut_short()
+        buffer[:] = np.frombuffer(data, np.uint8)
+
+
+def _parts(chunks: Chunks, part_size: int) -> Generator[Bytes, None, None]:
+    """Copies of the content, as obstore still holds a part when the next chunk is taken."""
+    part, filled = np.empty(part_size, np.uint8), 0
+    for chunk in chunks:
+        data = np.frombuffer(chunk, np.uint8) if isinstance(chunk, bytes) else chunk
+        while data.size:
+            count = min(data.size, part_size - filled)
+            part[filled : filled + count] = data[:count]
+            data, filled = data[count:], filled + count
+            if filled == part_size:
+                yield part
+                part, filled = np.empty(part_size, np.uint8), 0
+    if filled:
+        yield part[:filled]
+
+
+def _joined(chunks: Chunks, size: int) -> bytes | Bytes:
+    parts = list(_parts(chunks, size + 1))
+    return parts[0] if len(parts) == 1 else b"".join(part.tobytes() for part in parts)

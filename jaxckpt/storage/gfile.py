@@ -1,0 +1,272 @@
+"""Files through `tf.io.gfile`: `gs://`, `file://` and any other scheme that TensorFlow knows."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from jaxckpt.buffers import MIB, Bytes
+from jaxckpt.errors import ConflictError, NotFoundError, StorageError, UnsupportedError
+from jaxckpt.storage.base import Chunks, Entry, Location, Source, temporary_name
+from jaxckpt.storage.local import LocalLocation, _sync
+from jaxckpt.threads import IO_THREADS
+
+# gfile copies through `bytes` and writes with the GIL held: small pieces stay in the processor's
+# cache and let the training loop run.
+_PIECE = MIB // 2
+
+
+def locate_with_gfile(scheme: str, rest: str) -> "GfileLocation":
+    known = _tensorflow().io.gfile.get_registered_schemes()
+    if scheme not in known:
+        listed = ", ".join(f"{each}://" for each in sorted(known) if each)
+        raise UnsupportedError(
+            f"Cannot open {scheme}://{rest}: this TensorFlow knows only {listed}, "
+            "and obstore only s3://, gs:// and az://."
+        )
+    prefix = f"{scheme}://" if scheme else ""
+    if scheme not in ("", "file"):
+        return GfileLocation(prefix + rest)
+    # TensorFlow drops "link/.." as text, where the system follows the link first.
+    return MountedGfileLocation(prefix + (os.path.realpath(rest) if "/.." in rest else rest))
+
+
+@functools.cache
+def _tensorflow() -> Any:
+    try:
+        import tensorflow as tf
+    except ImportError as error:
+        raise UnsupportedError(
+            f"This path needs TensorFlow: pip install 'jaxckpt[gfile]'. ({error})"
+        ) from error
+    for kind in ("GPU", "TPU"):
+        # It refuses once the program has started TensorFlow's devices itself.
+        with contextlib.suppress(RuntimeError):
+            tf.config.set_visible_devices([], kind)
+    return tf
+
+
+@contextlib.contextmanager
+def _attempt(action: str, place: Location) -> Iterator[Any]:
+    tf = _tensorflow()
+    try:
+        yield tf.io.gfile
+    except (tf.errors.OpError, UnicodeError) as error:
+        reason = " ".join(str(getattr(error, "message", error)).split())
+        raise StorageError(f"Cannot {action} {place}: {reason}") from error
+
+
+def _if_absent() -> contextlib.suppress:
+    return contextlib.suppress(_tensorflow().errors.NotFoundError)
+
+
+class GfileLocation(Location):
+    """A place that only gfile can reach."""
+
+    # Each handle on GCS reads 64 MiB ahead, so several would fetch the same bytes.
+    handles_per_file = 1
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __str__(self) -> str:
+        return self._path
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(f"{self._path.removesuffix('/')}/{name}")
+
+    @property
+    def parent(self) -> Self:
+        scheme, separator, rest = self._path.partition("://")
+        if self._path.startswith("/"):
+            return type(self)(os.path.dirname(self._path))
+        return type(self)(scheme + separator + (os.path.dirname(rest) or rest))
+
+    def entries(self) -> list[Entry]:
+        # `listdir` reports every failure as "not found", so only `stat` may say that.
+        for _ in range(2):
+            if not self._is_folder():
+                return []
+            with _attempt("list", self) as gfile, _if_absent():
+                return [self._entry(name) for name in gfile.listdir(self._path) if name.strip("/")]
+        raise StorageError(f"Cannot list {self}, although it exists.")
+
+    def size(self) -> int | None:
+        status = self._status()
+        return None if status is None or status.is_directory else int(status.length)
+
+    def open(self) -> Source:
+        size = self.size()
+        if size is None:
+            raise self._missing()
+        return _GfileSource(self, size)
+
+    def read_bytes(self, limit: int | None = None) -> bytes:
+        # To the end and not to the size, which TensorFlow remembers for 5 s.
+        with self.open() as source:
+            assert isinstance(source, _GfileSource)
+            self._check_size(source.size, limit)
+            pieces = []
+            for piece in source.pieces():
+                pieces.append(piece)
+                self._check_size((len(pieces) - 1) * _PIECE + len(piece), limit)
+        return b"".join(pieces)
+
+    def make_folder(self) -> None:
+        with _attempt("make the folder", self) as gfile:
+            gfile.makedirs(self._path)
+
+    def write(self, chunks: Chunks, size: int) -> None:
+        with _attempt("write", self) as gfile, gfile.GFile(self._path, "wb") as file:
+            file.write(b"")  # The first write is what creates the file.
+            for chunk in chunks:
+                for start in range(0, len(chunk), _PIECE):
+                    file.write(bytes(memoryview(chunk[start : start + _PIECE])))  # type: ignore[arg-type]
+
+    def publish(self, chunks: Chunks, size: int, *, replace: bool) -> None:
+        # Not in place, even on GCS: a write that is given up still uploads what it has.
+        temporary = self.parent / temporary_name()
+        try:
+            temporary.write(chunks, size)
+            # gfile cannot create a file only if it is absent, so a rival can slip in after this.
+            if not replace and self._status() is not None:
+                raise ConflictError(f"{self} already exists.")
+            with _attempt("write", self) as gfile:
+                gfile.rename(temporary._path, self._path, overwrite=True)
+        except BaseException:
+            with contextlib.suppress(StorageError):
+                temporary.delete()
+            raise
+        self.parent.sync_folder()
+
+    def delete(self) -> None:
+        with _attempt("delete", self) as gfile, _if_absent():
+            gfile.remove(self._path)
+
+    def remove_folder(self) -> None:
+        with contextlib.suppress(StorageError), _attempt("remove", self) as gfile:
+            if not self._is_folder() or self.entries():
+                return
+            if self._path.startswith("gs://"):
+                gfile.remove(f"{self._path}/")  # Only the folder's marker, whatever came meanwhile.
+            else:
+                gfile.rmtree(self._path)
+
+    def _status(self) -> Any:
+        """What `stat` says, or None if nothing is here."""
+        with _attempt("look at", self) as gfile, _if_absent():
+            return gfile.stat(self._path)
+        if self._path.startswith("gs://"):
+            # A missing bucket gives the same error as a missing file.
+            with _attempt("list", self) as gfile:
+                self._check_bucket(gfile)
+        return None
+
+    def _check_bucket(self, gfile: Any) -> None:
+        # Those who may use a bucket's objects often may not look at the bucket, but it is there.
+        with contextlib.suppress(_tensorflow().errors.PermissionDeniedError):
+            gfile.stat("/".join(self._path.split("/")[:3]))
+
+    def _is_folder(self) -> bool:
+        status = self._status()
+        return status is not None and bool(status.is_directory)
+
+    def _entry(self, name: str) -> Entry:
+        if name.endswith("/") or self._path.startswith("gs://"):
+            return Entry(name.rstrip("/"), name.endswith("/"))
+        return Entry(name, (self / name)._is_folder())
+
+    def _missing(self) -> NotFoundError:
+        return NotFoundError(f"There is no file {self}.")
+
+
+class MountedGfileLocation(GfileLocation):
+    """gfile moves the bytes. It can neither sync nor see a link, so the system does that."""
+
+    handles_per_file = IO_THREADS
+
+    @property
+    def local_path(self) -> str:
+        return self._path.removeprefix("file://")
+
+    @property
+    def _local(self) -> LocalLocation:
+        return LocalLocation(self.local_path)
+
+    def entries(self) -> list[Entry]:
+        return self._local.entries()
+
+    def size(self) -> int | None:
+        return self._local.size()
+
+    def make_folder(self) -> None:
+        self._local.make_folder()
+
+    def write(self, chunks: Chunks, size: int) -> None:
+        super().write(chunks, size)
+        try:
+            with open(self.local_path, "rb") as file:
+                _sync(file.fileno())
+        except OSError as error:
+            raise StorageError(f"Cannot write {self}: {error.strerror}.") from error
+
+    def delete(self) -> None:
+        self._local.delete()
+
+    def remove_folder(self) -> None:
+        self._local.remove_folder()
+
+    def sync_folder(self) -> None:
+        self._local.sync_folder()
+
+
+class _GfileSource(Source):
+    """A gfile handle has a position, so each serves one thread at a time."""
+
+    def __init__(self, location: GfileLocation, size: int) -> None:
+        super().__init__(location, size)
+        self._missing = location._missing
+        self._idle: list[Any] = []
+        self._turns = threading.Semaphore(location.handles_per_file)
+
+    def read_into(self, offset: int, buffer: Bytes) -> None:
+        if not buffer.size:
+            return
+        with self._handle_at(offset) as file:
+            while buffer.size:
+                piece = file.read(min(buffer.size, _PIECE))
+                if not piece:
+                    raise self.cut_short()
+                buffer[: len(piece)] = np.frombuffer(piece, np.uint8)
+                buffer = buffer[len(piece) :]
+
+    def pieces(self) -> Iterator[bytes]:
+        with self._handle_at(0) as file:
+            while piece := file.read(_PIECE):
+                yield piece
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    @contextlib.contextmanager
+    def _handle_at(self, offset: int) -> Iterator[Any]:
+        errors = _tensorflow().errors
+        with self._turns, _attempt("read", self.location) as gfile:
+            try:
+                file = self._idle.pop()
+            except IndexError:
+                file = gfile.GFile(str(self.location), "rb")
+            try:
+                if file.tell() != offset:
+                    file.seek(offset)
+                yield file
+            except errors.NotFoundError:
+                raise self._missing() from None
+            except errors.OutOfRangeError:
+                raise self.cut_short() from None
+            self._idle.append(file)  # Not after a failure, which a handle remembers.
