@@ -1,0 +1,6 @@
+"""Other tools' checkpoints, behind the same reader interface as our own."""
+
+from jaxckpt.foreign.folders import find_any, find_steps
+from jaxckpt.foreign.opening import open_checkpoint
+
+__all__ = ["find_any", "find_steps", "open_checkpoint"]

@@ -1,0 +1,121 @@
+"""Stored arrays whose `source` is a function that reads them, and the reader for those."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from jaxckpt.buffers import Array, Bytes, as_array
+from jaxckpt.foreign.problems import Refusal, explained
+from jaxckpt.foreign.trees import settle
+from jaxckpt.format.reader import WholeArrayReader
+from jaxckpt.storage import Location, Source
+from jaxckpt.tree.stored import ArrayKind, StoredArray
+
+DType: TypeAlias = np.dtype[Any]
+
+MAX_AXES = 64
+_PLAIN_DTYPE = re.compile(r"[<>=|]?([biufcSUV]\d{1,9}|[Mm]8(\[\w{1,12}\])?)|[a-z]{3,12}\d{0,3}")
+
+
+def dtype_named(name: object) -> DType:
+    """The dtype for a NumPy name or code. NumPy itself would parse much more than these."""
+    if not isinstance(name, str):
+        raise ValueError("an array has no dtype")
+    extended = getattr(ml_dtypes, name, None) if name.isidentifier() else None
+    if isinstance(extended, type) and issubclass(extended, np.generic):
+        return np.dtype(extended)
+    if _PLAIN_DTYPE.fullmatch(name) or re.fullmatch(r"(date|timedelta)\w*64\[\w{1,12}\]", name):
+        try:
+            dtype: DType = np.dtype(name)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        else:
+            if not dtype.hasobject:
+                return dtype
+    raise Refusal(f"holds an array of dtype {name!r:.60}, which NumPy does not have")
+
+
+def checked_shape(shape: object, itemsize: int) -> tuple[int, ...]:
+    if (
+        not isinstance(shape, list | tuple)
+        or len(shape) > MAX_AXES
+        or not all(type(size) is int and 0 <= size < 1 << 62 for size in shape)
+        or math.prod(filter(None, shape)) * max(itemsize, 1) >= 1 << 62
+    ):
+        raise ValueError("an array has an impossible shape")
+    return tuple(shape)
+
+
+def native(values: Array) -> Array:
+    """In C order and this machine's byte order, copied only if need be."""
+    dtype = values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
+    return np.asarray(values, dtype, order="C")
+
+
+def packed_array(
+    read: Callable[[], Bytes],
+    size: int | range,
+    dtype: DType,
+    shape: object,
+    *,
+    kind: ArrayKind = "numpy",
+    axes: Sequence[int] | None = None,
+) -> StoredArray:
+    """An array whose values lie one after another in the `size` new bytes that `read` returns.
+
+    `axes` transposes them afterwards.
+    """
+    dims = checked_shape(shape, dtype.itemsize)
+    nbytes = math.prod(dims) * dtype.itemsize
+    wrong_size = f"an array of shape {dims} and dtype {dtype} has the wrong number of bytes"
+    if nbytes not in (size if isinstance(size, range) else (size,)):
+        raise ValueError(wrong_size)
+    if not dtype.itemsize and math.prod(dims) > 1 << 20:
+        raise ValueError("a large array has a dtype of no size")
+    order = range(len(dims)) if axes is None else axes
+    if sorted(order) != list(range(len(dims))):
+        raise ValueError("an array has an impossible order of axes")
+
+    def load() -> Array:
+        data = read()
+        if len(data) != nbytes:
+            raise ValueError(wrong_size)
+        return native(as_array(data, dtype, dims).transpose(order))
+
+    final = dtype if dtype.isnative else dtype.newbyteorder("=")
+    return StoredArray(tuple(dims[axis] for axis in order), final, kind, source=load)
+
+
+def fortran_array(
+    read: Callable[[], Bytes], size: int | range, dtype: DType, shape: object
+) -> StoredArray:
+    dims = checked_shape(shape, dtype.itemsize)
+    return packed_array(read, size, dtype, dims[::-1], axes=range(len(dims))[::-1])
+
+
+class FileReader(WholeArrayReader):
+    """Reads a tree whose arrays are loaded by calling their `source`."""
+
+    def __init__(
+        self, location: Location, format_name: str, tree: Any, size: int | None, step: int | None
+    ) -> None:
+        """`size` is that of the files, where it bounds the size of the arrays."""
+        settled = settle(tree, size)
+        super().__init__(location, format_name, settled.tree, step)
+        self.optional_names = settled.optional_names
+        self.source: Source | None = None
+        """Kept open, so that a file that is replaced meanwhile is never read as a mixture."""
+
+    def read_array(self, array: StoredArray) -> Array:
+        with explained(self.location, f"{self.format_name} checkpoint"):
+            values: Array = array.source()
+            return values
+
+    def close(self) -> None:
+        source, self.source = self.source, None
+        if source is not None:
+            source.close()

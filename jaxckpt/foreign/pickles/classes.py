@@ -1,0 +1,108 @@
+"""What a pickle tells of a class: its name, its bases and, for a NamedTuple, its fields."""
+
+import contextlib
+import importlib
+import sys
+from typing import Any, NamedTuple
+
+from jaxckpt.foreign.pickles.nodes import Call, Global, named_entries
+
+_MAX_BASES = 8
+_DILL_BUILTINS = {"SimpleNamespace": "types", "MappingProxyType": "types", "PartialType": "types"}
+
+
+class ClassInfo(NamedTuple):
+    path: str
+    """Such as "collections.OrderedDict"."""
+    bases: tuple[str, ...] = ()
+    fields: tuple[str, ...] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+
+class Classes:
+    """Looks up classes and functions, each once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, ClassInfo] = {}
+        self._loaded: dict[str, set[tuple[str, ...]]] | None = None
+
+    def info(self, node: Any) -> ClassInfo:
+        if not isinstance(node, Global | Call):
+            return ClassInfo("object")
+        if node not in self._known:
+            self._known[node] = ClassInfo("object")  # A class may claim to be its own base.
+            self._known[node] = self._describe(node)
+        return self._known[node]
+
+    def _describe(self, node: Global | Call) -> ClassInfo:
+        if isinstance(node, Global):
+            return ClassInfo(node.path)
+        match node:
+            case Call(Global(name="_create_namedtuple"), (str(name), fields, module, *_)):
+                return ClassInfo(_path(module, name), (), _names(fields))
+            case Call(Global(name="_load_type" | "_builtin_type"), (str(name),)):
+                return ClassInfo(_path(_DILL_BUILTINS.get(name, "builtins"), name))
+            case Call(
+                Global(name="_create_type" | "_make_skeleton_class"),
+                (_, str(name), tuple(bases), body, *_),
+            ):
+                later = node.state[0] if isinstance(node.state, tuple) and node.state else None
+                attributes = named_entries(body) | named_entries(later)
+                parents = [self.info(base) for base in bases[:_MAX_BASES]]
+                inherited = next((p.fields for p in parents if p.fields is not None), None)
+                return ClassInfo(
+                    _path(attributes.get("__module__"), name),
+                    tuple(path for p in parents for path in (p.path, *p.bases))[:_MAX_BASES],
+                    _names(attributes.get("_fields")) or inherited,
+                )
+            case Call(Global(path="builtins.getattr"), (owner, str(name))):
+                is_object = isinstance(owner, Call) and owner.is_new
+                return ClassInfo(
+                    _path(self.info(owner.function if is_object else owner).path, name)
+                )
+        return ClassInfo("object")
+
+    def tuple_fields(self, info: ClassInfo, count: int) -> tuple[str, ...] | None:
+        """`pickle` records no field names for a NamedTuple, so they come from today's class.
+
+        That is one which the program has already loaded: a file never picks what is imported.
+        """
+        if info.fields is not None:
+            return info.fields if len(info.fields) == count else None
+        if info.path.startswith("optax.") and "optax" not in sys.modules:
+            with contextlib.suppress(ImportError):
+                importlib.import_module("optax")
+                self._loaded = None
+        if self._loaded is None:
+            self._loaded = _loaded_tuple_classes()
+        # By name alone if need be, as classes move between modules.
+        for key in (info.path, info.name):
+            fitting = [fields for fields in self._loaded.get(key, ()) if len(fields) == count]
+            if len(fitting) == 1:
+                return fitting[0]
+        return None
+
+
+def _path(module: Any, name: str) -> str:
+    return f"{module[:200] if isinstance(module, str) else '__main__'}.{name[:200]}"
+
+
+def _names(node: Any) -> tuple[str, ...] | None:
+    if isinstance(node, tuple | list) and all(isinstance(name, str) for name in node):
+        return tuple(node) if len(set(node)) == len(node) else None
+    return None
+
+
+def _loaded_tuple_classes() -> dict[str, set[tuple[str, ...]]]:
+    found: dict[str, set[tuple[str, ...]]] = {}
+    pending: list[type] = list(tuple.__subclasses__())
+    while pending:
+        each = pending.pop()
+        pending.extend(type.__subclasses__(each))
+        if (fields := _names(getattr(each, "_fields", None))) is not None:
+            for key in (f"{each.__module__}.{each.__qualname__}", each.__name__):
+                found.setdefault(key, set()).add(fields)
+    return found

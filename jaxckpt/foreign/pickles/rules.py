@@ -1,0 +1,181 @@
+"""The allow-list, and the stand-in for everything that is not on it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxckpt.foreign.pickles import array_rules, library_rules, torch_rules
+from jaxckpt.foreign.pickles.classes import ClassInfo
+from jaxckpt.foreign.pickles.converter import Converter, Rule
+from jaxckpt.foreign.pickles.machine import Machine
+from jaxckpt.foreign.pickles.nodes import Call, Dict, Global, Payload, Persistent
+from jaxckpt.foreign.spans import Cursor, MemorySource, Span
+from jaxckpt.foreign.trees import ObjectFields, Setting
+from jaxckpt.tree.stored import Fields, Opaque
+
+_CODE = (
+    "dill.",
+    "cloudpickle.",
+    "functools.",
+    "operator.",
+    "weakref.",
+    "typing.",
+    "logging.",
+    "builtins.getattr",
+    "builtins.type",
+    "builtins.property",
+    "builtins.staticmethod",
+    "builtins.classmethod",
+    "builtins.MethodType",
+    "builtins.method",
+    "types.MethodType",
+    "types.PartialType",
+    "jaxlib.",
+)
+"""Calls that make functions, methods, classes and modules, whose fields are of no use."""
+_CONFIGS = ("argparse.Namespace", "types.SimpleNamespace")
+_NNX_BOOKKEEPING = ("_pytree__", "_object__", "_graph_node__", "_module__")
+
+
+def to_tree(graph: Any, storages: Callable[[Any], torch_rules.Storage] | None = None) -> Any:
+    """`storages` finds the memory that the tensors of a PyTorch file refer to."""
+    persistent = (lambda reference: storages(reference).as_array()) if storages else None
+    return Converter(_RULES, _stand_in, persistent).convert(graph)
+
+
+def parse_pickle(span: Span) -> Any:
+    """The tree of a pickle, or a list of them where `dump` was called several times."""
+    cursor = Cursor(span)
+    graphs = [Machine(cursor).run()]
+    start = span.head(2)
+    while cursor.remaining and (cursor.peek(2) == start or cursor.peek(1) in b"(}]c"):
+        graphs.append(Machine(cursor).run())
+    return Converter(_rules_for(span), _stand_in).convert(graphs if len(graphs) > 1 else graphs[0])
+
+
+def _rules_for(span: Span) -> dict[str, Rule]:
+    def embedded_storage(converter: Converter, call: Call) -> Any:
+        """`pickle.dumps` of a tensor holds its storage as a whole file of the older form."""
+        if len(call.args) != 1:
+            return NotImplemented
+        payload = Payload.of(call.args[0])
+        if isinstance(payload.node, Span):
+            inner = payload.node
+        else:
+            inner = Span.of(MemorySource(span.source.location, payload.read_bytes()))
+        converter.spend(0 if isinstance(payload.node, Span) else inner.size // 4096)
+        graph, storages = torch_rules.parse_legacy(inner)
+        if not isinstance(graph, Persistent):
+            raise ValueError("a tensor has no storage")
+        return storages(graph.reference).as_array()
+
+    return {**_RULES, "torch.storage._load_from_bytes": embedded_storage}
+
+
+def _reconstructed(converter: Converter, call: Call) -> Any:
+    """Protocols 0 and 1 make every object through one function."""
+    match call.args:
+        case (cls, _, Dict(pairs)):
+            plain = Call(cls, (), True, call.state, call.items, pairs + (call.pairs or []))
+        case (cls, _, list(items)):
+            plain = Call(cls, (), True, call.state, items + (call.items or []), call.pairs)
+        case (cls, _, value):
+            args = () if value is None else value if isinstance(value, tuple) else (value,)
+            plain = Call(cls, args, True, call.state, call.items, call.pairs)
+        case _:
+            return NotImplemented
+    return converter.convert(plain)
+
+
+def _new_object(converter: Converter, call: Call) -> Any:
+    if not call.args:
+        return NotImplemented
+    converter.spend(len(call.args))
+    cls, *args = call.args
+    return converter.convert(Call(cls, tuple(args), True, call.state, call.items, call.pairs))
+
+
+def _stand_in(converter: Converter, call: Call, info: ClassInfo) -> Any:
+    if info.path.startswith(_CODE):
+        return Opaque(_description(converter, call, info))
+    if info.name.startswith("PRNGKeyArray"):
+        return array_rules.typed_key(converter, call)
+    attributes = _attributes(converter, call.state)
+    if call.pairs is not None:
+        entries = converter.mapping(call.pairs)
+        extra = {name: value for name, value in attributes.items() if name not in entries}
+        return ObjectFields(entries | extra) if extra else entries
+    if call.items is not None:
+        items = converter.each(call.items)
+        return ObjectFields({**attributes, "items": items}) if attributes else items
+    if call.args and call.is_new:
+        names = converter.classes.tuple_fields(info, len(call.args))
+        if names is not None:
+            return Fields(zip(names, converter.each(call.args), strict=True))
+        if not attributes:
+            return converter.convert(call.args)
+    if call.args:
+        attributes = {"args": converter.convert(call.args), **attributes}
+    if info.path in _CONFIGS:
+        return Fields(attributes)
+    return _without_wrapping(attributes, info)
+
+
+def _attributes(converter: Converter, state: Any) -> dict[Any, Any]:
+    if state is None:
+        return {}
+    value = converter.convert(state)
+    match value:
+        case dict():
+            attributes = dict(value)
+        case (None | dict() as plain, dict(slots)) if isinstance(value, tuple):
+            attributes = {**(plain or {}), **slots}
+        case _:
+            attributes = {"state": value}
+    converter.spend(len(attributes))
+    return attributes
+
+
+def _without_wrapping(attributes: dict[Any, Any], info: ClassInfo) -> Any:
+    """Gives the objects of Flax, Haiku and PyTorch the leaf names that they have today.
+
+    Users subclass these, so they are known by their attributes rather than their names.
+    """
+    if "_trace_state" in attributes or info.name == "VariableState":
+        for name in ("_raw_value", "raw_value", "value"):
+            if name in attributes:
+                return attributes[name]
+    if attributes.keys() >= {"_parameters", "_buffers", "_modules"}:
+        parts = [attributes[name] for name in ("_parameters", "_buffers", "_modules")]
+        if all(isinstance(part, dict) for part in parts):
+            return ObjectFields(parts[0] | parts[1] | parts[2])
+    for name, classes in library_rules.WRAPPED_IN.items():
+        is_one = any(path.rpartition(".")[2] in classes for path in (info.path, *info.bases))
+        if is_one and name in attributes:
+            return attributes[name]
+    if attributes.keys() >= {"_state", "name"} and attributes.keys() & {"parent", "_parent_ref"}:
+        return Setting(attributes)
+    return ObjectFields(
+        (name, value)
+        for name, value in attributes.items()
+        if not (isinstance(name, str) and name.startswith(_NNX_BOOKKEEPING))
+    )
+
+
+def _description(converter: Converter, call: Call, info: ClassInfo) -> str:
+    if (made := converter.classes.info(call).path) != "object":
+        return made
+    match call:
+        case Call(Global(name="_create_function"), (_, _, str(name), *_)):
+            return f"function {name[:200]}"
+        case Call(args=(Global(path=path), *_)) if "method" in info.name.lower():
+            return path
+    return info.path
+
+
+_RULES: dict[str, Rule] = {
+    "copyreg._reconstructor": _reconstructed,
+    "copyreg.__newobj__": _new_object,
+    **array_rules.RULES,
+    **library_rules.RULES,
+    **torch_rules.RULES,
+}

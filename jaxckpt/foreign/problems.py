@@ -1,0 +1,51 @@
+"""Turns what a parser raises into errors that name the file.
+
+Parsers raise `EOFError` when the bytes run out, `ValueError` for content that the format does not
+allow, and `Refusal` for sound content that we do not read.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from jaxckpt import limits
+from jaxckpt.errors import CorruptError, UnsupportedError
+from jaxckpt.storage import Location
+
+
+class Refusal(Exception):
+    """Its text finishes a sentence that starts with the file's name."""
+
+
+def too_deep() -> Refusal:
+    return Refusal(f"nests containers more than {limits.MAX_DEPTH} deep, which is the limit")
+
+
+def too_many() -> Refusal:
+    return Refusal(f"has more than {limits.MAX_LEAVES:,} leaves, which is the limit")
+
+
+def too_long() -> Refusal:
+    return Refusal(f"has a description of over {limits.MAX_MANIFEST_BYTES:,} bytes, the limit")
+
+
+@contextlib.contextmanager
+def explained(location: Location, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except EOFError:
+        raise CorruptError(
+            f"{location} is cut off: this {kind} ends too soon. "
+            "It may still be being written, or its download or save was interrupted."
+        ) from None
+    except ValueError as error:
+        raise CorruptError(f"{location} is a damaged {kind}: {_printable(error)}.") from error
+    except Refusal as refusal:
+        raise UnsupportedError(f"{location} {_printable(refusal)}.") from None
+    except RecursionError:
+        raise UnsupportedError(f"{location} {too_deep()}.") from None
+
+
+def _printable(error: Exception) -> str:
+    """The error's text, which may quote the file, made safe for a terminal."""
+    text = str(error)[:600].rstrip(".")
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
