@@ -60,12 +60,13 @@ class Journal:
         if self._folder.local_path or time.monotonic() >= self._upload_due:
             self._write()
 
-    def cut(self, keep: Callable[[bytes], bool]) -> None:
-        """Removes the records that `keep` does not want."""
-        self._waiting = [record for record in self._waiting if keep(record)]
+    def cut(self, keep: Callable[[bytes], bool], then: Iterable[bytes] = ()) -> None:
+        """Removes the records that `keep` does not want, and stores those of `then`."""
+        self._waiting = [*filter(keep, self._waiting), *then]
         self._filters.append(keep)
         self._part = None
         self._open()
+        self.flush()
 
     def flush(self) -> None:
         if self._waiting:

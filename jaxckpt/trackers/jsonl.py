@@ -56,10 +56,8 @@ class JsonlTracker(BaseTracker):
         try:
             self._points.cut(keep)
         finally:
-            self._events.cut(keep_event)
-        if step:
-            self._events.append(_line(step=step, event="resume"))
-            self._events.flush()
+            mark = [_line(step=step, event="resume")] if step else []
+            self._events.cut(keep_event, then=mark)
 
     def log(self, log: Mapping[Any, Any], **kwargs: Any) -> None:
         values = flatten(log)

@@ -28,6 +28,7 @@ class TensorBoardTracker(BaseTracker):
         self._Event = require("tensorboardX.proto.event_pb2", "tensorboard").Event
         self._summary = require("tensorboardX.summary", "tensorboard")
         self._checksum = require("tensorboardX.record_writer", "tensorboard").masked_crc32c
+        self._DecodeError = require("google.protobuf.message", "tensorboard").DecodeError
         super().__init__(data_path)
         # TensorBoard reads files in the order of their names. A count does not rely on clocks.
         layout = Layout(
@@ -48,15 +49,17 @@ class TensorBoardTracker(BaseTracker):
         self._already_there.clear()
 
         def keep(record: bytes) -> bool:
-            event = self._Event.FromString(record[_HEAD : -_CHECKSUM.size])
+            try:
+                event = self._Event.FromString(record[_HEAD : -_CHECKSUM.size])
+            except self._DecodeError:  # A power cut can leave zeros at the end of a file.
+                return False
             if event.step == step > 0:
                 self._already_there.update((step, value.tag) for value in event.summary.value)
             return bool(event.file_version or (step > 0 and event.step <= step))
 
-        self._journal.cut(keep)
         # This makes a TensorBoard that is running forget what it has already read of those steps.
         start = self._record(step=step + 1 if step else 0, session_log={"status": "START"})
-        self._journal.append(start)
+        self._journal.cut(keep, then=[start])
 
     def log(self, log: Mapping[Any, Any], **kwargs: Any) -> None:
         values = flatten(log)

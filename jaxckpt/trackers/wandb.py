@@ -1,10 +1,13 @@
 """The tracker for Weights & Biases."""
 
+import collections
 import contextlib
 import inspect
+import json
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,10 +17,13 @@ from jaxckpt.trackers.base import DEFAULT_DATA_PATH, BaseTracker
 from jaxckpt.trackers.console import print_values
 from jaxckpt.trackers.extras import require
 from jaxckpt.trackers.images import to_pictures
-from jaxckpt.trackers.values import flatten
+from jaxckpt.trackers.values import flatten, is_plain
 
 # W&B drops whatever is logged below its own highest step, as every resume would be.
 _STEP = "global_step"
+# W&B holds points in memory for about 15 s and has no flush, so a kill would leave a gap below the
+# saved step. `flush` stores the points that are younger than this, and a resume sends them again.
+_AT_RISK_SECS = 60.0
 
 
 class WandbTracker(BaseTracker):
@@ -33,6 +39,9 @@ class WandbTracker(BaseTracker):
         self._options: dict[str, Any] = {}
         self._resumes = False
         self._has_step_axis = False
+        self._at_risk: collections.deque[tuple[float, dict[str, Any]]] = collections.deque()
+        self._at_risk_file = self._folder / "wandb-recent.json"
+        self._flushed = True
 
     def init(self, /, **config: Any) -> None:
         """Calls `wandb.init`. Arguments that it does not know are added to its `config`."""
@@ -49,13 +58,15 @@ class WandbTracker(BaseTracker):
             options = {"resume": "allow"} | options | {"id": run_id}
         self._run = self.wandb.init(**options)
         self._has_step_axis = False
+        if self._resumes:
+            self._send_again()
 
     def resume(self, step: int) -> None:
         super().resume(step)
         late = self._run is not None and not self._resumes
         self._resumes = True
         if late and self._stored_id(self._run.id) != self._run.id:
-            self.close()
+            self._run.finish()
             self.init(**self._options)
 
     def log(self, log: Mapping[Any, Any], verbose: bool = False, **kwargs: Any) -> None:
@@ -91,10 +102,20 @@ class WandbTracker(BaseTracker):
             os.replace(f"{copy}.part", copy)
         run.save(os.path.join(base, name), base_path=base, policy="now", glob=False)
 
+    def flush(self) -> None:
+        if not self._flushed:
+            points = [point for _, point in self._at_risk]
+            self._at_risk_file.publish_bytes(json.dumps(points).encode(), replace=True)
+            self._flushed = True
+
     def close(self) -> None:
         run, self._run = self._run, None
         if run is not None:
             run.finish()
+            self._at_risk.clear()
+            self._flushed = True
+            if self._resumes:
+                self._at_risk_file.delete()
 
     def _started(self) -> Any:
         run = self._run or self.wandb.run
@@ -110,7 +131,25 @@ class WandbTracker(BaseTracker):
                 run.define_metric(_STEP)
                 run.define_metric("*", step_metric=_STEP)
                 self._has_step_axis = True
+        point = {name: value for name, value in values.items() if is_plain(value)}
         run.log(values, commit=kwargs.get("commit"))
+        if self._resumes and len(point) > 1:
+            now = time.monotonic()
+            self._at_risk.append((now, point))
+            while self._at_risk[0][0] < now - _AT_RISK_SECS:
+                self._at_risk.popleft()
+            self._flushed = False
+
+    def _send_again(self) -> None:
+        resumed = self._last_step or 0
+        try:
+            points = json.loads(self._at_risk_file.read_bytes())
+        except (NotFoundError, ValueError):
+            return
+        for point in points:
+            if resumed > 0 and point[_STEP] <= resumed:
+                self._send(point, {"step": point[_STEP]}, advance=False)
+        self._last_step = resumed
 
     def _stored_id(self, new_id: str) -> str:
         """The id that an earlier start stored. If there is none, `new_id` is stored."""
