@@ -4,7 +4,6 @@ StyleGAN", 2020), without the per-pixel noise and the blur filters."""
 import math
 
 import jax
-import jax.numpy as jnp
 from flax import linen as nn
 
 

@@ -31,11 +31,12 @@ class Experiment(abc.ABC, Generic[State]):
     #: `--config.data`.
     config_flags: ClassVar[Mapping[str, str]] = {}
 
+    _poll: Callable[[], None] | None = None
+
     def __init__(self, config: ConfigDict, *, seed: int, max_steps: int) -> None:
         self.config = config
         self.seed = seed
         self.max_steps = max_steps
-        self._poll: Callable[[], None] = lambda: None
 
     @staticmethod
     def default_config() -> ConfigDict:
@@ -75,4 +76,5 @@ class Experiment(abc.ABC, Generic[State]):
 
     def stop_if_preempted(self) -> None:
         """Call this now and then in a long `evaluate`, on every host, to make way for a save."""
-        self._poll()
+        if self._poll is not None:
+            self._poll()

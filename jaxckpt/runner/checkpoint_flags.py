@@ -1,0 +1,92 @@
+"""The flags that describe a `Checkpointer`, for the runner and for people with their own loop."""
+
+import math
+from typing import Any, Literal
+
+from absl import flags
+
+from jaxckpt.checkpointer import Checkpointer
+from jaxckpt.policy import Keep
+
+# The flags then count as the calling program's own, and its --help lists them.
+flags.disclaim_key_flags()
+
+
+def define_checkpoint_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
+    """Defines `--checkpoint_dir`, `--save_checkpoint_interval`, `--keep` and their kin."""
+    flags.DEFINE_string(
+        "checkpoint_dir",
+        None,
+        "The run's folder, on a disk or in a bucket. A run that is there is resumed.",
+        flag_values,
+    )
+    flags.DEFINE_float(
+        "save_checkpoint_interval",
+        300.0,
+        "Seconds between saves. 0 saves every step, and inf turns timed saves off.",
+        flag_values=flag_values,
+    )
+    flags.DEFINE_integer(
+        "save_every_steps", None, "Also save at each multiple of this step.", 1, None, flag_values
+    )
+    flags.DEFINE_string("keep", "2", "How many of the newest steps to keep, or 'all'.", flag_values)
+    flags.DEFINE_integer(
+        "keep_every_steps",
+        None,
+        "Also keep, for good, the first step saved at or after each multiple of this.",
+        lower_bound=1,
+        flag_values=flag_values,
+    )
+    flags.DEFINE_bool(
+        "gather",
+        False,
+        "Bring state that is sharded across hosts to host 0, which then writes alone.",
+        flag_values,
+    )
+    flags.DEFINE_float(
+        "host_timeout", 600.0, "Seconds to wait for another host.", flag_values=flag_values
+    )
+    for name, is_valid, message in (
+        ("checkpoint_dir", lambda path: path and path.strip(), "must name the run's folder"),
+        ("save_checkpoint_interval", lambda secs: secs >= 0, "must be 0 or more seconds"),
+        ("keep", _is_keep, "must be a whole number of at least 1, or 'all'"),
+        ("host_timeout", lambda secs: 0 < secs < 1e9, "must be more than 0 seconds, and finite"),
+    ):
+        flags.register_validator(name, is_valid, message, flag_values)
+
+
+def checkpointer_from_flags(
+    flag_values: flags.FlagValues = flags.FLAGS,
+    *,
+    best_metric: str | None = None,
+    best_mode: Literal["min", "max"] = "min",
+    **options: Any,
+) -> Checkpointer:
+    """Makes the `Checkpointer` that the parsed flags describe.
+
+    Args:
+        best_metric: Also keep the step that is best by this metric.
+        best_mode: Whether the lowest or the highest value is best.
+        options: More arguments for `Checkpointer`, such as `replicated`. They win over the flags.
+    """
+    interval = flag_values.save_checkpoint_interval
+    keep = Keep(
+        last=None if flag_values.keep == "all" else int(flag_values.keep),
+        every_steps=flag_values.keep_every_steps,
+        best=1 if best_metric else 0,
+        metric=best_metric,
+        mode=best_mode,
+    )
+    from_flags = {
+        "directory": flag_values.checkpoint_dir,
+        "every_secs": interval if 0 < interval < math.inf else None,
+        "every_steps": 1 if interval == 0 else flag_values.save_every_steps,
+        "keep": keep,
+        "gather": flag_values.gather,
+        "timeout_secs": flag_values.host_timeout,
+    }
+    return Checkpointer(**from_flags | options)
+
+
+def _is_keep(text: object) -> bool:
+    return text == "all" or (str(text).isdecimal() and int(str(text)) > 0)

@@ -1,0 +1,122 @@
+"""The runner's flags, and the parsing of its command line."""
+
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+from absl.app import UsageError
+from ml_collections import ConfigDict, config_flags
+
+from jaxckpt.runner.checkpoint_flags import define_checkpoint_flags
+from jaxckpt.runner.config import apply_config_file, check_field
+from jaxckpt.runner.experiment import Experiment
+from jaxckpt.runner.flagfiles import expand_flagfiles
+from jaxckpt.trackers.group import TRACKER_NAMES, check_names
+
+flags.disclaim_key_flags()
+FLAGS = flags.FLAGS
+
+_CONFIG_HELP = (
+    "A .py file with get_config(), or a .json or .yaml file, that changes some of these defaults. "
+    "--config.NAME=VALUE changes one."
+)
+
+
+def parse_command_line(kind: type[Experiment[Any]], argv: Sequence[str]) -> None:
+    """Defines the flags and parses them into absl's `FLAGS`. Any fault is a `UsageError`."""
+    config = kind.default_config()
+    args = expand_flagfiles(argv[1:])
+    args = _apply_config_files(config, args)
+    args = [_spell_out(arg, kind) for arg in args]
+    for arg in args:
+        if override := re.match(r"--?(?:no)?config\.([^=]*)", arg):
+            check_field(config, override[1], override[0])
+    argv = [argv[0], *args]
+    try:
+        _define_flags(kind)
+        config_flags.DEFINE_config_dict("config", config, _CONFIG_HELP, sys_argv=argv)
+        FLAGS.register_key_flag_for_module(sys.argv[0], FLAGS["config"])
+        left_over = FLAGS(argv)[1:]
+        FLAGS.tracker = [name.strip() for names in FLAGS.tracker for name in names.split(",")]
+        check_names(FLAGS.tracker)
+    except (flags.Error, ValueError, TypeError, LookupError) as error:
+        raise UsageError(str(error)) from error
+    if left_over:
+        raise UsageError(f"unexpected argument {left_over[0]!r}; flags look like --name=value")
+    _check_job_flags()
+
+
+def _define_flags(kind: type[Experiment[Any]]) -> None:
+    define_checkpoint_flags()
+    flags.DEFINE_enum(
+        "mode", "train", ["train", "eval"], "Train, or follow the run and evaluate each step."
+    )
+    flags.DEFINE_integer("max_steps", kind.default_max_steps, "The run's last step.", 1)
+    flags.DEFINE_integer("seed", 0, "The seed of everything random.", 0, 2**32 - 1)
+    flags.DEFINE_integer("log_interval", 50, "Steps between reports of the metrics.", 1)
+    flags.DEFINE_integer(
+        "eval_interval",
+        kind.default_eval_interval,
+        "Steps between evaluations in the trainer, which also evaluates the last. 0 for none.",
+        lower_bound=0,
+    )
+    flags.DEFINE_float(
+        "eval_timeout", None, "With --mode=eval, fail after this many seconds with no new step.", 0
+    )
+    flags.DEFINE_multi_string(
+        "tracker", ["jsonl"], f"Where metrics go: {', '.join(TRACKER_NAMES)}."
+    )
+    flags.DEFINE_string(
+        "init_from", None, "A run's folder or a checkpoint for a new run to start from, at step 0."
+    )
+    flags.DEFINE_string("init_step", None, "Which step of --init_from: a number, or 'best'.")
+    flags.register_validator(
+        "init_step", lambda step: step in (None, "best") or step.isdecimal(), "not a step or 'best'"
+    )
+    flags.DEFINE_list("init_skip", [], "Parts of the state that --init_from leaves as they are.")
+    flags.DEFINE_string("coordinator_address", None, "HOST:PORT of process 0 of the job.")
+    flags.DEFINE_integer("num_processes", None, "How many processes the job has.", 1)
+    flags.DEFINE_integer("process_id", None, "Which of them this one is, from 0.", 0)
+    flags.DEFINE_bool(
+        "detect_cluster", False, "Let JAX find the job's processes (Cloud TPU, Slurm and others)."
+    )
+    for name, text in kind.config_flags.items():
+        flags.DEFINE_string(name, None, f"{text} Short for --config.{name}.")
+
+
+def _apply_config_files(config: ConfigDict, args: Sequence[str]) -> list[str]:
+    """Takes each `--config=FILE` out of `args`, so overrides win wherever they stand."""
+    others = []
+    rest = iter(args)
+    for arg in rest:
+        name, equals, value = arg.partition("=")
+        if name not in ("--config", "-config"):
+            others.append(arg)
+        elif value or (not equals and (value := next(rest, ""))):
+            apply_config_file(config, value)
+        else:
+            raise UsageError("--config needs the name of a file")
+    return others
+
+
+def _spell_out(arg: str, kind: type[Experiment[Any]]) -> str:
+    is_short = arg.startswith("-") and arg.lstrip("-").partition("=")[0] in kind.config_flags
+    return f"--config.{arg.lstrip('-')}" if is_short else arg
+
+
+def _check_job_flags() -> None:
+    if not FLAGS.init_from and (FLAGS.init_step or FLAGS.init_skip):
+        raise UsageError("--init_step and --init_skip need --init_from")
+    address, count, index = FLAGS.coordinator_address, FLAGS.num_processes, FLAGS.process_id
+    given = [value is not None for value in (address, count, index)]
+    alone = count == 1 and not index
+    if any(given) and not (all(given) or alone or FLAGS.detect_cluster):
+        raise UsageError("--coordinator_address, --num_processes and --process_id go together")
+    if count is not None and index is not None and index >= count:
+        raise UsageError(f"--process_id={index} must be less than --num_processes={count}")
+    if address is not None:
+        found = re.fullmatch(r"[^\s/]+:([0-9]{1,5})", address)
+        if not found or not 0 < int(found[1]) < 2**16:
+            raise UsageError(f"--coordinator_address must be HOST:PORT, not {address!r}")

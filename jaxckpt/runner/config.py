@@ -1,0 +1,127 @@
+"""Reads a configuration file over an experiment's defaults, and compares two runs' settings."""
+
+import difflib
+import json
+import re
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from absl.app import UsageError
+from ml_collections import ConfigDict
+
+from jaxckpt.runner.flagfiles import read_text
+from jaxckpt.trackers.values import to_json
+
+
+def apply_config_file(config: ConfigDict, argument: str) -> None:
+    """Changes the fields that the file names. `argument` is `FILE`, or `FILE.py:ARGUMENT`."""
+    found = re.fullmatch(r"(.*?\.py):(.*)", argument, re.DOTALL)
+    name, *arguments = found.groups() if found else (argument,)
+    path = Path(name).expanduser()
+    text = read_text(path)
+    try:
+        given = _parse(path, text, arguments)
+    except UsageError:
+        raise
+    except Exception as error:  # the user's own code can raise anything
+        raise UsageError(f"cannot read {path}: {type(error).__name__}: {error}") from error
+    if not isinstance(given, Mapping | ConfigDict):
+        raise UsageError(f"{path} must give names with their values, not {type(given).__name__}")
+    _merge(config, given, path, "")
+
+
+def check_field(config: ConfigDict, name: str, where: object) -> None:
+    """Refuses a dotted name that is not in `config`, and suggests one that is."""
+    known = [field for field, _ in _fields(config.to_dict())]
+    plain = name.partition("[")[0]
+    if not any(f"{field}.".startswith(f"{plain}.") for field in known):
+        raise _unknown_field(name, known, where)
+
+
+def plain_settings(config: ConfigDict, **more: Any) -> dict[str, Any]:
+    """A form that JSON holds, and that is the same in every process."""
+    text = to_json({"config": config.to_dict(), **more})
+    return dict(json.loads(re.sub(r" at 0x[0-9a-f]+>", ">", text)))
+
+
+def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """One line for each setting that differs, such as `config.width: 32 -> 64`."""
+    old, new = ({name: json.dumps(v) for name, v in _fields(s)} for s in (saved, current))
+    return [
+        f"{name}: {old.get(name, '(not set)')} -> {new.get(name, '(not set)')}"
+        for name in sorted(old | new)
+        if old.get(name) != new.get(name)
+    ]
+
+
+def _fields(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _fields(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _parse(path: Path, text: str, arguments: list[str]) -> Any:
+    match path.suffix.lower():
+        case ".py":
+            module = sys.modules["jaxckpt_config"] = types.ModuleType("jaxckpt_config")
+            module.__file__ = str(path)
+            exec(compile(text, path, "exec"), vars(module))
+            if not hasattr(module, "get_config"):
+                raise UsageError(f"{path} must define get_config()")
+            return module.get_config(*arguments)
+        case ".json":
+            return json.loads(text)
+        case ".yaml" | ".yml":
+            import yaml
+
+            return yaml.safe_load(text) or {}
+    raise UsageError(f"--config takes a .py, .json or .yaml file, not {path}")
+
+
+def _merge(config: ConfigDict, given: Any, path: Path, prefix: str) -> None:
+    # Where the experiment names no defaults, the file is free to name any fields.
+    takes_any = len(config) == 0
+    for key, value in given.items():
+        name = f"{prefix}{key}"
+        if not isinstance(key, str) or not (takes_any or key in config):
+            raise _unknown_field(name, [prefix + known for known in config], path)
+        default = config.get(key)
+        try:
+            if isinstance(default, ConfigDict) and isinstance(value, Mapping | ConfigDict):
+                _merge(default, value, path, f"{name}.")
+                continue
+            converted = _like(default, value)
+            config[key] = converted
+            if isinstance(given, ConfigDict) and converted is value:
+                # A field that the file computes from another then follows an override of it.
+                config[key] = given.get_ref(key)
+        except (TypeError, ValueError) as error:
+            wanted = "a group of fields" if isinstance(default, ConfigDict) else type(default)
+            wanted = getattr(wanted, "__name__", wanted)
+            raise UsageError(f"{path}: {name} must be {wanted}, not {value!r}") from error
+
+
+def _like(default: Any, value: Any) -> Any:
+    """JSON and YAML have no tuples, and YAML reads `1e-3` as text."""
+    if isinstance(default, tuple) and isinstance(value, list):
+        return tuple(value)
+    if type(default) is float and type(value) in (str, int):
+        return float(value)
+    if type(default) is int and type(value) in (str, float) and float(value).is_integer():
+        return int(float(value))
+    # ConfigDict itself would let these through.
+    is_blank = value is None and isinstance(default, int | float | str)
+    if is_blank or isinstance(default, ConfigDict) or (type(default), type(value)) == (int, bool):
+        raise TypeError
+    return value
+
+
+def _unknown_field(name: str, known: list[str], where: object) -> UsageError:
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"did you mean {close[0]}?" if close else f"it has {', '.join(known) or 'no fields'}"
+    return UsageError(f"{where}: the configuration has no field {name}; {hint}")

@@ -1,0 +1,68 @@
+"""Expands `--flagfile`, also for files as editors and shell habits leave them.
+
+absl takes each line as one argument, byte for byte: a byte order mark hides the first flag, and
+quotes or a comment become part of a path.
+"""
+
+import codecs
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl.app import UsageError
+
+_FLAG = re.compile(
+    r"""(?P<name>--?[\w.?-]+)
+        (?:(?:\s*=|\s+(?=[^\s\#])(?!--\w))          # an equals sign, or a space before a value
+           (?:\s*"(?P<double>[^"]*)"|\s*'(?P<single>[^']*)'|(?P<bare>.*?)))?
+        (?:\s+(?=--\w)|\s+\#.*|$)                   # up to the next flag, a comment or the end
+    """,
+    re.VERBOSE,
+)
+
+
+def read_text(path: Path) -> str:
+    """Reads UTF-8 or, as Windows PowerShell writes it, UTF-16."""
+    try:
+        content = path.read_bytes()
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return content.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text: {error}") from error
+
+
+def expand_flagfiles(args: Sequence[str], _open: tuple[Path, ...] = ()) -> list[str]:
+    """Puts the flags of each file in the place of its `--flagfile`."""
+    expanded = []
+    rest = iter(args)
+    for arg in rest:
+        name, equals, value = arg.partition("=")
+        if name not in ("--flagfile", "-flagfile"):
+            expanded.append(arg)
+            continue
+        if not equals and not (value := next(rest, "")):
+            raise UsageError("--flagfile needs the name of a file")
+        if not value:  # absl's way to say "none"
+            continue
+        path = Path(value).expanduser()
+        if path.resolve() in _open:
+            raise UsageError(f"the flag file {path} includes itself")
+        found = [arg for line in read_text(path).splitlines() for arg in _split(line)]
+        expanded += expand_flagfiles(found, (*_open, path.resolve()))
+    return expanded
+
+
+def _split(line: str) -> list[str]:
+    line = re.sub(r"\s+\\$", "", line.strip())
+    if line.startswith(("#", "//")):
+        return []
+    args = []
+    while found := _FLAG.match(line):
+        bare = found["bare"] and found["bare"].strip()
+        values = [v for v in (found["double"], found["single"], bare) if v is not None]
+        args.append("=".join([found["name"], *values]))
+        line = line[found.end() :]
+    # What is left may be the value of the flag on the line before.
+    return [*args, line] if line else args

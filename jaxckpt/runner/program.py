@@ -1,0 +1,100 @@
+"""The process around a job: its flags, its place among the hosts, and how it ends."""
+
+import math
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+from absl import app, flags
+
+from jaxckpt.errors import CheckpointError, Preempted
+from jaxckpt.runner.command_line import parse_command_line
+from jaxckpt.runner.console import printable, quiet_logs
+from jaxckpt.runner.evaluator import evaluate_run
+from jaxckpt.runner.experiment import Experiment
+from jaxckpt.runner.training import train
+
+flags.disclaim_key_flags()
+FLAGS = flags.FLAGS
+
+_USAGE_STATUS = 2
+
+
+def main(experiment: type[Experiment[Any]], argv: Sequence[str] | None = None) -> NoReturn:
+    """Runs the class `experiment` as an absl program, and exits.
+
+    The status is 0 for a finished run, 143 for one that was preempted and is saved, 2 for a bad
+    flag or bad input, and 1 for any other failure.
+    """
+
+    def parse(args: list[str]) -> list[str]:
+        try:
+            parse_command_line(experiment, args)
+        except app.UsageError as error:
+            _fail(" ".join(str(error).split()), _USAGE_STATUS)
+        return args[:1]
+
+    app.run(lambda _: _run(experiment), None if argv is None else list(argv), parse)
+
+
+def _run(kind: type[Experiment[Any]]) -> None:
+    try:
+        quiet_logs()
+        _join_job()
+        if jax.process_index() != 0:
+            quiet_logs(only_warnings=True)
+        (train if FLAGS.mode == "train" else evaluate_run)(kind)
+    except Preempted:
+        # A scheduler signals each host in turn, and a late signal must not end one at the exit
+        # barrier: JAX would then abort the others.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise
+    except app.UsageError as error:
+        _fail(str(error), _USAGE_STATUS)
+    except CheckpointError as error:
+        _fail(str(error), 1)
+    except KeyboardInterrupt:
+        _fail("interrupted; the same command resumes from the last save", 130)
+    except (Exception, SystemExit):
+        if not jax.distributed.is_initialized():
+            raise
+        traceback.print_exc()
+        _exit(1)
+
+
+def _join_job() -> None:
+    address = FLAGS.coordinator_address
+    if address is None and not FLAGS.detect_cluster:
+        return
+    # That service's SIGTERM handler would swallow a signal that comes outside a Checkpointer.
+    jax.config.update("jax_enable_preemption_service", False)
+    is_loopback = address is not None and address.startswith(("127.", "localhost:", "[::1]:"))
+    try:
+        jax.distributed.initialize(
+            address,
+            FLAGS.num_processes,
+            FLAGS.process_id,
+            cluster_detection_method=None if FLAGS.detect_cluster else "deactivate",
+            initialization_timeout=math.ceil(max(FLAGS.host_timeout, 300)),
+            coordinator_bind_address=address if is_loopback else None,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise app.UsageError(f"cannot join the job: {error}") from error
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
+    if not jax.distributed.is_initialized():
+        sys.exit(status)
+    # A normal exit waits at JAX's barrier, for minutes, for hosts that may never come.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

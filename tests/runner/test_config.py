@@ -1,0 +1,87 @@
+import pytest
+from absl.app import UsageError
+from ml_collections import ConfigDict
+
+from jaxckpt.runner.config import apply_config_file, differences, plain_settings
+
+PYTHON = """
+from ml_collections import ConfigDict
+
+def get_config(steps="1000"):
+    return ConfigDict({"rate": 1e-3, "model": {"shape": (3, 4), "steps": int(steps)}})
+"""
+JSON = '{"rate": 1e-3, "model": {"shape": [3, 4], "steps": 1e3}}'
+YAML = "# tuned\nrate: 1e-3\nmodel:\n  shape: [3, 4]\n  steps: 1_000\n"
+
+
+def defaults():
+    return ConfigDict({"rate": 0.5, "name": "a", "model": {"shape": (1, 2), "steps": 1}})
+
+
+def apply(tmp_path, name, text, argument="", config=None):
+    (tmp_path / name).write_text(text)
+    config = defaults() if config is None else config
+    apply_config_file(config, f"{tmp_path / name}{argument}")
+    return config
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("name", "text"), [("c.py", PYTHON), ("c.json", JSON), ("c.YML", YAML)])
+def test_a_file_changes_only_the_fields_that_it_names(tmp_path, name, text, encoding):
+    (tmp_path / name).write_text(text, encoding, newline="\r\n")
+    config = defaults()
+    apply_config_file(config, str(tmp_path / name))
+    expected = {"rate": 0.001, "name": "a", "model": {"shape": (3, 4), "steps": 1000}}
+    assert config.to_dict() == expected
+    assert type(config.model.steps) is int
+
+
+def test_get_config_takes_an_argument(tmp_path):
+    assert apply(tmp_path, "c.py", PYTHON, ":7").model.steps == 7
+
+
+def test_a_computed_field_follows_an_override(tmp_path):
+    text = PYTHON.split("    return")[0] + (
+        "    config = ConfigDict({'rate': 1.0})\n"
+        "    config.last_rate = config.get_ref('rate') / 4\n"
+        "    return config\n"
+    )
+    config = apply(tmp_path, "c.py", text, config=ConfigDict({"rate": 0.0, "last_rate": 0.0}))
+    config.rate = 8.0
+    assert config.last_rate == 2.0
+
+
+def test_without_defaults_the_file_is_the_configuration(tmp_path):
+    assert apply(tmp_path, "c.py", PYTHON, config=ConfigDict()).model.shape == (3, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("c.json", '{"model": {"step": 1}}', "no field model.step; did you mean model.steps"),
+        ("c.json", '{"rate": "fast"}', "rate must be float, not 'fast'"),
+        ("c.json", '{"model": {"steps": 1.5}}', "model.steps must be int"),
+        ("c.json", '{"model": 3}', "model must be a group of fields"),
+        ("c.json", '{"rate": 1,}', "line 1"),
+        ("c.yaml", "- rate", "names with their values, not list"),
+        ("c.yaml", "rate:", "rate must be float, not None"),
+        ("c.py", "rate = 1", "must define get_config"),
+        ("c.py", "def get_config(): pass", "not NoneType"),
+        ("c.py", "1 / 0", "ZeroDivisionError"),
+        ("c.ini", "", "takes a .py, .json or .yaml file"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_reason(tmp_path, name, text, message):
+    with pytest.raises(UsageError, match=message):
+        apply(tmp_path, name, text)
+
+
+def test_only_real_changes_count_as_differences():
+    def settings(**changes):
+        fields = {"shape": (1, 2), "loss": lambda x: x, "cap": float("nan"), "deep": {"a": 1}}
+        config = ConfigDict(fields | changes)
+        return config, plain_settings(config, seed=0)
+
+    (_, old), (_, same), (_, new) = settings(), settings(), settings(deep={"a": 2, "b": "x"})
+    assert differences(old, same) == []
+    assert differences(old, new) == ["config.deep.a: 1 -> 2", 'config.deep.b: (not set) -> "x"']

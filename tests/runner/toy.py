@@ -1,0 +1,68 @@
+"""A linear model on the runner, with a random key and a data generator in its state.
+
+The configuration can make it signal itself at a chosen place, so that tests need no timing.
+"""
+
+import os
+import signal
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from ml_collections import ConfigDict
+
+from jaxckpt import runner
+
+
+@jax.jit
+def update(weights, key, target, rate):
+    key, noise = jax.random.split(key)
+    error = weights - target + 0.01 * jax.random.normal(noise)
+    return weights - rate * error, key, {"loss": (error**2).mean()}
+
+
+class Toy(runner.Experiment):
+    best_metric = "gap"
+    default_max_steps = 20
+    default_eval_interval = 0
+    config_flags = {"size": "How many weights."}  # noqa: RUF012
+
+    @staticmethod
+    def default_config():
+        return ConfigDict({"size": 12, "optimizer": {"rate": 0.1}, "best_step": 8})
+
+    def init(self):
+        mesh = Mesh(jax.devices(), "x")
+        shardings = NamedSharding(mesh, PartitionSpec("x")), NamedSharding(mesh, PartitionSpec())
+        build = lambda: (jnp.zeros(self.config.size), jax.random.key(self.seed))  # noqa: E731
+        weights, key = jax.jit(build, out_shardings=shardings)()
+        return {"weights": weights, "key": key, "data": np.random.default_rng(self.seed), "n": 0}
+
+    def step(self, state, step):
+        act(f"step {step + 1}")
+        target, rate = state["data"].normal(1), self.config.optimizer.rate
+        weights, key, metrics = update(state["weights"], state["key"], target, rate)
+        return state | {"weights": weights, "key": key, "n": state["n"] + 1}, metrics
+
+    def evaluate(self, state):
+        act(f"eval {state['n']}")
+        self.stop_if_preempted()
+        return {"gap": abs(state["n"] - self.config.best_step)}
+
+    def pictures(self, state):
+        return {"ramp": np.linspace(0, 1, 3 * 16).reshape(3, 4, 4, 1)}
+
+
+def act(place):
+    """TOY_ACTION="step 7:SIGKILL" sends that signal in the 7th step; "stall" sleeps there."""
+    where, _, action = os.environ.get("TOY_ACTION", "").partition(":")
+    if where == place and action == "stall":
+        time.sleep(600)
+    elif where == place:
+        signal.raise_signal(signal.Signals[action])
+
+
+if __name__ == "__main__":
+    runner.main(Toy)
