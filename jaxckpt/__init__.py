@@ -1,1 +1,42 @@
 """Checkpoints for JAX and Flax training, on one host or a pod."""
+
+from jaxckpt.checkpointer import Checkpointer
+from jaxckpt.errors import (
+    CheckpointError,
+    ConflictError,
+    CorruptError,
+    HostError,
+    MismatchError,
+    NotFoundError,
+    Preempted,
+    StorageError,
+    UnsupportedError,
+)
+from jaxckpt.functions import Info, follow, info, load, save, steps
+from jaxckpt.policy import Keep
+from jaxckpt.restoring.options import Restored
+from jaxckpt.tree.per_host import PerHost
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "Checkpointer",
+    "ConflictError",
+    "CorruptError",
+    "HostError",
+    "Info",
+    "Keep",
+    "MismatchError",
+    "NotFoundError",
+    "PerHost",
+    "Preempted",
+    "Restored",
+    "StorageError",
+    "UnsupportedError",
+    "follow",
+    "info",
+    "load",
+    "save",
+    "steps",
+]

@@ -9,6 +9,10 @@ class NotFoundError(CheckpointError):
     """There is no checkpoint, step or file at that place."""
 
 
+class StepChangedError(NotFoundError):
+    """A step was pruned or replaced while it was read. Readers catch this and look again."""
+
+
 class CorruptError(CheckpointError):
     """A file is damaged: changed, cut short, or gone from a step that names it."""
 

@@ -1,10 +1,12 @@
 """What a checkpoint may hold. A save refuses what a load would refuse."""
 
-MAX_MANIFEST_BYTES = 1 << 30
+MAX_MANIFEST_BYTES = 512 << 20
 """The description of a checkpoint, without its arrays."""
 MAX_DEPTH = 100
 """Containers inside containers."""
-MAX_LEAVES = 5_000_000
+MAX_LEAVES = 4_000_000
 """Leaves and containers together."""
 MAX_NAME_BYTES = 1 << 30
 """The names of all leaves together. A long key counts once for each leaf below it."""
+MAX_PER_HOST_BYTES = 128 << 20
+"""One host's `PerHost` arrays in a job of several hosts. They travel to host 0 as a message."""

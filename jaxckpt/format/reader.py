@@ -28,6 +28,14 @@ class Reader(ABC):
         self.saved_at: float | None = None
         self.metrics: dict[str, float] = {}
         self.metadata: dict[str, Any] = {}
+        self.identity = ""
+        """Differs between two saves to the same place, where the format can tell."""
+        self.hosts = 1
+        """How many processes the job that saved it had."""
+        self.optional_names: set[str] = set()
+        """Leaves and subtrees that a template need not have."""
+        self.object_arrays: list[StoredArray] = []
+        """The arrays that `pickled` refers to by number."""
 
     @abstractmethod
     def read(self, requests: Sequence[Request]) -> Generator[tuple[int, Array], None, None]:
@@ -35,6 +43,17 @@ class Reader(ABC):
 
         Every result is writable and shares its memory with nothing else.
         """
+
+    def pickled(self) -> bytes | None:
+        """What a save with `allow_pickle` added."""
+        return None
+
+    def reads_rows_cheaply(self, request: Request) -> bool:
+        """Whether a run of this array's rows costs less to read than a run of its columns."""
+        return False
+
+    def verify_rest(self) -> None:  # noqa: B027
+        """Checks the stored bytes that belong to no leaf, such as headers."""
 
     def close(self) -> None:  # noqa: B027
         """Lets go of open files."""

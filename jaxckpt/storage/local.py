@@ -34,6 +34,16 @@ def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def sync_tree(path: str) -> None:
+    """Makes durable what another library wrote into a folder."""
+    for folder, _, files in os.walk(path):
+        place = LocalLocation(folder)
+        for name in files:
+            with _attempt("sync", place / name), open(f"{folder}/{name}", "rb") as file:
+                _sync(file.fileno())
+        place.sync_folder()
+
+
 class LocalLocation(Location):
     def __init__(self, path: str) -> None:
         self._path = path

@@ -1,0 +1,202 @@
+"""Hosts do a piece of work each, and then succeed or fail together."""
+
+import itertools
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jaxckpt import errors
+from jaxckpt.cluster.client import Messages, connect, job_size
+from jaxckpt.errors import CheckpointError, HostError
+
+logger = logging.getLogger("jaxckpt")
+
+_SLICE_SECS = 5.0  # A wait inside JAX holds back Ctrl-C.
+_LOG_EVERY_SECS = 30.0
+_serial_numbers = itertools.count()
+
+
+class Cluster:
+    """The hosts of a job, for one thread. Alone, it only calls what it is given.
+
+    In each round every host sends host 0 one message and reads one answer, so the messages grow
+    with the number of hosts and no faster.
+    """
+
+    def __init__(
+        self,
+        index: int = 0,
+        count: int = 1,
+        messages: Messages | None = None,
+        name: str = "",
+        timeout_secs: float = 600.0,
+    ) -> None:
+        self.index = index
+        self.count = count
+        self.timeout_secs = timeout_secs
+        self._messages = messages
+        self._name = name
+        self._round = 0
+        self._lost: HostError | None = None
+
+    @classmethod
+    def of_job(cls, timeout_secs: float = 600.0) -> "Cluster":
+        """All hosts must make their clusters in the same order."""
+        index, count = job_size()
+        if count == 1:
+            return cls()
+        return cls(index, count, connect(), f"jaxckpt/{next(_serial_numbers)}", timeout_secs)
+
+    def channel(self, name: str) -> "Cluster":
+        """The same hosts, with rounds of their own, for another thread."""
+        return Cluster(
+            self.index, self.count, self._messages, f"{self._name}-{name}", self.timeout_secs
+        )
+
+    @property
+    def messages(self) -> Messages:
+        assert self._messages is not None
+        return self._messages
+
+    def key(self, name: str) -> str:
+        return f"{self._name}/{name}"
+
+    def together(
+        self,
+        topic: str,
+        work: Callable[[], Any] = lambda: None,
+        decide: Callable[[list[Any]], Any] = lambda results: None,
+    ) -> Any:
+        """Runs `work` on each host, then `decide` on host 0, and returns its answer on all.
+
+        Results travel as JSON. If anything raises, or a host does not come in time, every host
+        raises. `work` may itself call `together`.
+        """
+        if self.count == 1:
+            return decide([work()])
+        if self._lost:
+            raise self._lost
+        own_error = None
+        try:
+            report = {"topic": topic, "value": work()}
+        except Exception as error:
+            if getattr(error, "known_to_all_hosts", False):
+                raise
+            own_error, report = error, self._failure(error)
+        self._round += 1
+        if self.index == 0:
+            answer, decide_error = self._lead(topic, report, decide)
+            own_error = own_error or decide_error
+        else:
+            answer = self._follow(topic, report)
+        if "error" in answer:
+            raise self._error(answer, own_error)
+        return answer["value"]
+
+    def from_host_0(self, topic: str, work: Callable[[], Any]) -> Any:
+        return self.together(topic, decide=lambda _: work())
+
+    def wait_for(
+        self, key: str, deadline: float, absent: Callable[[], Iterable[int]], topic: str
+    ) -> bytes | None:
+        next_log = time.monotonic() + _LOG_EVERY_SECS
+        while True:
+            value = self.messages.get(key, min(_SLICE_SECS, deadline - time.monotonic()))
+            if value is not None or time.monotonic() >= deadline:
+                return value
+            if time.monotonic() >= next_log:
+                next_log += _LOG_EVERY_SECS
+                logger.warning("Still waiting for %s to %s.", name_hosts(absent()), topic)
+
+    def give_up(self, message: str) -> HostError:
+        """From now on every round fails at once: the hosts may no longer be in step."""
+        self._lost = HostError(message)
+        self._lost.known_to_all_hosts = True  # type: ignore[attr-defined]
+        return self._lost
+
+    def stalled(self, hosts: Iterable[int], topic: str) -> str:
+        return (
+            f"Gave up after {self.timeout_secs:g} s of waiting for {name_hosts(hosts)} to {topic}."
+        )
+
+    def _lead(
+        self, topic: str, own: dict[str, Any], decide: Callable[[list[Any]], Any]
+    ) -> tuple[dict[str, Any], Exception | None]:
+        deadline = time.monotonic() + self.timeout_secs
+        reports = [json.loads(json.dumps(own))]
+        for host in range(1, self.count):
+            report = self.wait_for(self._key(f"reports/{host}"), deadline, self._absent, topic)
+            if report is None:
+                return self._answer(self._timed_out(topic, self._absent() or [host])), None
+            reports.append(json.loads(report))
+        # Whoever has reported in this round has read the answer of the last.
+        self.messages.delete(self.key(f"rounds/{self._round - 1}/"))
+        if failures := [report for report in reports if "error" in report]:
+            # Damage leads to an older step. Any other failure must not.
+            recoverable = ("CorruptError", "StepChangedError")
+            return self._answer(min(failures, key=lambda each: each["error"] in recoverable)), None
+        try:
+            for host, report in enumerate(reports):
+                if report["topic"] != topic:
+                    raise HostError(
+                        f"Host 0 came to {topic}, but host {host} to {report['topic']}. "
+                        "Every host must make the same calls in the same order."
+                    )
+            if (earlier := self.messages.get(self._key("answer"), 0)) is not None:
+                return json.loads(earlier), None  # The others gave up on us: do nothing more.
+            return self._answer({"value": decide([report["value"] for report in reports])}), None
+        except Exception as error:
+            return self._answer(self._failure(error)), error
+
+    def _follow(self, topic: str, report: dict[str, Any]) -> dict[str, Any]:
+        self.messages.put(self._key(f"reports/{self.index}"), json.dumps(report).encode())
+        deadline = time.monotonic() + self.timeout_secs
+
+        def absent() -> list[int]:
+            return self._absent() or [0]
+
+        answer = self.wait_for(self._key("answer"), deadline, absent, topic)
+        if answer is None:
+            return self._answer(self._timed_out(topic, absent()))
+        return json.loads(answer)  # type: ignore[no-any-return]
+
+    def _answer(self, answer: dict[str, Any]) -> dict[str, Any]:
+        """The first answer to be published stands, so a late host learns that it was given up."""
+        text: bytes | None = json.dumps(answer).encode()
+        if text and not self.messages.put(self._key("answer"), text):
+            text = self.messages.get(self._key("answer"), 0)
+        return json.loads(text) if text else answer
+
+    def _key(self, name: str) -> str:
+        return self.key(f"rounds/{self._round}/{name}")
+
+    def _absent(self) -> list[int]:
+        present = self.messages.names_in(self._key("reports/"))
+        return [host for host in range(1, self.count) if str(host) not in present]
+
+    def _timed_out(self, topic: str, hosts: list[int]) -> dict[str, Any]:
+        return {"error": "HostError", "message": self.stalled(hosts, topic), "host": None}
+
+    def _failure(self, error: Exception) -> dict[str, Any]:
+        kind = next(
+            (each for each in type(error).__mro__ if each.__module__ == errors.__name__), None
+        )
+        message = str(error) if kind else f"{type(error).__name__}: {error}"
+        return {"error": (kind or HostError).__name__, "message": message, "host": self.index}
+
+    def _error(self, answer: dict[str, Any], own: Exception | None) -> Exception:
+        if answer["host"] is None:
+            return self.give_up(answer["message"])
+        kind: type[CheckpointError] = getattr(errors, answer["error"])
+        is_own = own is not None and answer["host"] == self.index
+        error = own if own and is_own else kind(f"On host {answer['host']}: {answer['message']}")
+        error.known_to_all_hosts = True  # type: ignore[attr-defined]
+        return error
+
+
+def name_hosts(hosts: Iterable[int]) -> str:
+    numbers = [str(host) for host in hosts]
+    more = f" and {len(numbers) - 20} more" if len(numbers) > 20 else ""
+    return ("host " if len(numbers) == 1 else "hosts ") + ", ".join(numbers[:20]) + more

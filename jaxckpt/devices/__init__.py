@@ -1,0 +1,1 @@
+"""Moves arrays between devices and the host."""

@@ -1,0 +1,76 @@
+"""Moves arrays between hosts, bit for bit. All hosts call these together, on the calling thread."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxckpt.buffers import MIB, Bytes, as_bytes
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.tree import regions
+
+_BROADCAST_SIZE = 16 * MIB
+
+
+def broadcast(data: Bytes) -> None:
+    """Overwrites `data` with host 0's."""
+    for start in range(0, data.size, _BROADCAST_SIZE):
+        part = data[start : start + _BROADCAST_SIZE]
+        # The broadcast is a sum with zeros, exact only for integers. Few sizes mean few compiles.
+        words = np.zeros(max(1 << 14, 1 << (part.size - 1).bit_length()) // 4, np.uint32)
+        as_bytes(words)[: part.size] = part
+        received = np.asarray(multihost_utils.broadcast_one_to_all(words))
+        part[:] = as_bytes(received)[: part.size]
+
+
+def replicate(array: jax.Array) -> jax.Array:
+    """The whole array on each of its devices."""
+    if not isinstance(array.sharding, jax.NamedSharding):
+        raise UnsupportedError(f"gather=True cannot gather an array on {array.sharding}.")
+    return reshard(array, jax.NamedSharding(array.sharding.mesh, jax.P()))
+
+
+def reshard(array: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
+    with jax.set_mesh(sharding.mesh):  # type: ignore[arg-type]
+        moved: jax.Array = _mover(sharding)(array)
+    return moved
+
+
+@functools.lru_cache(maxsize=1024)
+def by_rows(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> jax.NamedSharding | None:
+    """A sharding of the first axis on the same mesh, if it lets hosts read far fewer rows."""
+    if (
+        not isinstance(sharding, jax.NamedSharding)
+        or len(shape) < 2
+        or shape[0] % sharding.num_devices
+    ):
+        return None
+    if sharding.memory_kind not in (None, "device"):
+        return None
+    held: dict[int, set[Any]] = {}
+    for device, index in sharding.devices_indices_map(shape).items():
+        held.setdefault(device.process_index, set()).add(regions.from_slices(index, shape))
+    first = held[min(held)]
+    rows = sum(stop - start for start, stop in {region[0] for region in first})
+    if rows * np.prod(shape[1:]) < 1.25 * sum(map(regions.volume, first)):
+        return None
+    return jax.NamedSharding(sharding.mesh, jax.P(sharding.mesh.axis_names))
+
+
+@functools.lru_cache(maxsize=256)
+def _mover(sharding: jax.NamedSharding) -> Any:
+    is_explicit = jax.sharding.AxisType.Explicit in sharding.mesh.axis_types
+    constrain = jax.sharding.reshard if is_explicit else jax.lax.with_sharding_constraint
+
+    def move(array: jax.Array) -> Any:
+        # As integers: a compiler may widen floats on the way, and that changes NaN payloads.
+        bits = jax.dtypes.itemsize_bits(array.dtype)
+        if not jnp.issubdtype(array.dtype, jnp.floating) or bits < 8:
+            return constrain(array, sharding)
+        integers = jax.lax.bitcast_convert_type(array, np.dtype(f"uint{bits}"))
+        return jax.lax.bitcast_convert_type(constrain(integers, sharding), array.dtype)
+
+    return jax.jit(move, out_shardings=sharding)

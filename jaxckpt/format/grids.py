@@ -1,0 +1,61 @@
+"""The checksummed blocks of an array that is sharded across hosts.
+
+Orbax has no checksum that would notice two of its files being swapped, so we keep our own.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from jaxckpt.buffers import Array, as_bytes
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.format.checksums import BLOCK_SIZE, checksum
+from jaxckpt.storage import Location
+from jaxckpt.tree.stored import Region, region_index
+
+Edges = Sequence[Sequence[int]]
+
+
+def edges_for(
+    shape: tuple[int, ...], shard_shape: tuple[int, ...], itemsize: int
+) -> list[list[int]]:
+    """Blocks that never cross a shard, and are near cubes, which suits any other sharding."""
+    block = list(shard_shape)
+    while math.prod(block) * itemsize > BLOCK_SIZE:
+        longest = block.index(max(block))
+        block[longest] = -(-block[longest] // 2)
+    return [
+        [*(at for start in range(0, size, shard) for at in range(start, start + shard, step)), size]
+        for size, shard, step in zip(shape, shard_shape, block, strict=True)
+    ]
+
+
+def blocks_in(edges: Edges, region: Region) -> Iterator[tuple[int, Region]]:
+    """The number and the place of each block that meets the region."""
+    ranges = [
+        range(bisect.bisect_right(cuts, start) - 1, bisect.bisect_left(cuts, stop))
+        for cuts, (start, stop) in zip(edges, region, strict=True)
+    ]
+    for position in itertools.product(*ranges):
+        number = 0
+        for cuts, at in zip(edges, position, strict=True):
+            number = number * (len(cuts) - 1) + at
+        yield (
+            number,
+            tuple((cuts[at], cuts[at + 1]) for cuts, at in zip(edges, position, strict=True)),
+        )
+
+
+def block_checksum(values: Array, values_at: Region, block: Region) -> str:
+    return checksum(as_bytes(values[region_index(block, values_at)]))
+
+
+def path_for_tensorstore(folder: Location) -> str:
+    path = folder.local_path or str(folder)
+    if not path.startswith(("/", "gs://")):
+        raise UnsupportedError(
+            f"Arrays that are sharded across hosts need a shared local folder or a gs:// one, and "
+            f"{folder.parent} is neither. Save with gather=True, which works on any storage."
+        )
+    return path

@@ -1,0 +1,155 @@
+"""Writes, replaces and deletes one checkpoint, in an order that survives a crash at any point."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from jaxckpt.devices.fetch import HostArray
+from jaxckpt.errors import CheckpointError, NotFoundError, UnsupportedError
+from jaxckpt.format import manifest as manifests
+from jaxckpt.format import names
+from jaxckpt.format.checksums import checksum
+from jaxckpt.format.layout import LARGEST_HEADER, ArrayFile, recording, spread, tensors_of
+from jaxckpt.format.manifest import FileRecord, Manifest
+from jaxckpt.format.step_reader import METADATA_KEY, read_manifest
+from jaxckpt.storage import Entry, Location, NewFile
+from jaxckpt.threads import run_all
+from jaxckpt.tree.flatten import collection_paused
+
+
+def plan_files(token: str, arrays: Sequence[tuple[str, HostArray]]) -> list[ArrayFile]:
+    groups = spread(tensors_of(arrays, cut=True))
+    return [ArrayFile(names.arrays_file(token, n), group) for n, group in enumerate(groups)]
+
+
+class Attempt:
+    """One try at saving into a folder. Its token keeps its files apart from any other's."""
+
+    def __init__(self, folder: Location, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self._earlier: list[Entry] | None = None
+
+    def begin(self) -> None:
+        if self._earlier is None:
+            self.folder.make_folder()
+            self._earlier = self.folder.entries()
+
+    def write(self, files: Sequence[ArrayFile], pickled: bytes | None) -> None:
+        """Writes the files durably, and records them in the manifest."""
+        self.begin()
+        new_files = []
+
+        def add(name: str, head: bytes, file: ArrayFile | None = None) -> None:
+            size = len(head) + (file.data_size if file else 0)
+            self.manifest.files[name] = FileRecord(size, len(head), checksum(head))
+            chunks = itertools.chain([head], file.chunks(len(head)) if file else ())
+            new_files.append(NewFile(name, size, chunks))
+
+        with collection_paused():
+            for file in files:
+                add(file.name, file.header(), file)
+        if pickled is not None:
+            self.manifest.objects = names.objects_file(self.manifest.token)
+            add(self.manifest.objects, pickled)
+        self.folder.write_files(new_files)
+
+    def commit(self, *, replacing: set[str] | None = None) -> None:
+        """`replacing` is the payload of the manifest to replace. None refuses to replace one."""
+        write_manifest(self.folder, self.manifest, replace=replacing is not None)
+        earlier = self._earlier or []
+        if replacing or has_set_aside(earlier):
+            # The others may be a racing overwrite's, or kept for `prune`.
+            earlier = [entry for entry in earlier if entry.name in (replacing or ())]
+        with contextlib.suppress(CheckpointError):  # The step is saved, whatever happens here.
+            delete_payload(self.folder, earlier)
+
+    @contextlib.contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.undo()
+            raise
+
+    def undo(self) -> None:
+        """Removes what was written, unless it turns out to have been committed."""
+        token = self.manifest.token
+        with contextlib.suppress(CheckpointError):
+            with contextlib.suppress(NotFoundError):
+                if read_manifest(self.folder, with_tree=False).token == token:
+                    return
+            delete_payload(self.folder, [e for e in self.folder.entries() if token in e.name])
+            self.folder.remove_folder()
+
+
+def write_manifest(folder: Location, manifest: Manifest, *, replace: bool) -> None:
+    (folder / names.MANIFEST).publish_bytes(manifests.dumps(manifest), replace=replace)
+
+
+def write_one_file(
+    location: Location,
+    manifest: Manifest,
+    arrays: Sequence[tuple[str, HostArray]],
+    *,
+    replace: bool,
+) -> None:
+    with collection_paused():
+        file = ArrayFile(names.THIS_FILE, tensors_of(arrays, cut=False))
+    # The header comes first and holds the checksums, so they take a pass of their own.
+    run_all(lambda each: collections.deque(recording(each, file.name, 0), 0), file.tensors)
+    manifest.files[file.name] = FileRecord(file.data_size, 0, checksum(b""))
+    header = file.header({METADATA_KEY: manifests.dumps(manifest).decode()})
+    if len(header) > LARGEST_HEADER:
+        raise UnsupportedError(
+            f"This state has too many leaves for one file: its header takes {len(header):,} bytes, "
+            f"and safetensors allows {LARGEST_HEADER:,}. Save it to a folder."
+        )
+    chunks = itertools.chain([header], *(tensor.chunks() for tensor in file.tensors))
+    location.publish(chunks, len(header) + file.data_size, replace=replace)
+
+
+def delete(folder: Location, manifest: Manifest) -> None:
+    # The manifest goes first: a crash halfway then leaves an unfinished step, not a damaged one.
+    (folder / names.MANIFEST).delete()
+    folder.sync_folder()
+    entries = folder.entries()
+    if has_set_aside(entries):
+        entries = [entry for entry in entries if entry.name in manifest.payload()]
+    delete_payload(folder, entries)
+    folder.remove_folder()
+
+
+def set_aside(folder: Location, reason: str) -> None:
+    """Makes the step unfinished, and keeps all that is needed to bring it back by hand."""
+    manifest = folder / names.MANIFEST
+    with contextlib.suppress(NotFoundError):
+        (folder / names.set_aside_manifest(reason)).publish_bytes(
+            manifest.read_bytes(), replace=False
+        )
+    manifest.delete()
+    folder.sync_folder()
+
+
+def has_set_aside(entries: Iterable[Entry]) -> bool:
+    return any(names.SET_ASIDE.fullmatch(entry.name) for entry in entries)
+
+
+def delete_payload(folder: Location, entries: Iterable[Entry]) -> None:
+    """Deletes those of the entries whose names are ours."""
+    for entry in entries:
+        if names.is_payload(entry.name) and (
+            not entry.is_folder or names.SHARDED.fullmatch(entry.name)
+        ):
+            _delete_tree(folder, entry)
+
+
+def _delete_tree(parent: Location, entry: Entry) -> None:
+    location = parent / entry.name
+    if entry.is_link or not entry.is_folder:
+        location.delete()
+        return
+    for inner in location.entries():
+        _delete_tree(location, inner)
+    location.remove_folder()

@@ -1,0 +1,194 @@
+"""Stored trees as strict JSON, exactly.
+
+None, booleans, text, small integers, finite floats and dicts with text keys are themselves. All
+else is a JSON list that starts with a tag.
+"""
+
+import base64
+import functools
+import math
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.limits import MAX_DEPTH
+from jaxckpt.tree.arrays import dtype_named
+from jaxckpt.tree.stored import Fields, HostValues, Opaque, StoredArray
+
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error)
+"""What decoding raises for JSON of the wrong form."""
+
+_EXACT_INTEGERS = 1 << 53
+_SEQUENCE_TAGS: dict[type, str] = {list: "list", tuple: "tuple", HostValues: "hosts"}
+_SEQUENCES = {tag: kind for kind, tag in _SEQUENCE_TAGS.items()}
+_MAPPINGS: dict[str, type] = {"dict": dict, "fields": Fields}
+_KINDS = ("numpy", "scalar", "jax", "torch")
+
+
+def _no_arrays(_: Any) -> Any:
+    raise ValueError("an array where none can be")
+
+
+def encode(value: Any, encode_array: Callable[[StoredArray], Any] = _no_arrays) -> Any:
+    kind = type(value)
+    if kind is StoredArray:
+        return ["array", encode_array(value)]
+    if kind is dict and all(type(key) is str and _is_text(key) for key in value):
+        return {key: encode(child, encode_array) for key, child in value.items()}
+    if kind is dict or kind is Fields:
+        children = [encode(child, encode_array) for child in value.values()]
+        return ["dict" if kind is dict else "fields", [encode(key) for key in value], children]
+    if kind in _SEQUENCE_TAGS:
+        return [_SEQUENCE_TAGS[kind], [encode(child, encode_array) for child in value]]
+    if kind is Opaque:
+        return ["object", encode(value.description), value.index]
+    return _encode_scalar(value)
+
+
+def decode(
+    value: Any, decode_array: Callable[[Any], StoredArray] = _no_arrays, depth: int = 0
+) -> Any:
+    kind = type(value)
+    if kind is not list and kind is not dict:
+        return value
+    # Tuple keys and the list of hosts add levels that a tree's own depth does not count.
+    if depth > 2 * MAX_DEPTH:
+        raise UnsupportedError(f"The tree is nested over {MAX_DEPTH} deep.")
+    if kind is dict:
+        return {key: decode(child, decode_array, depth + 1) for key, child in value.items()}
+    tag = value[0]
+    if tag == "array":
+        return decode_array(value[1])
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](
+            [decode(each, decode_array, depth + 1) for each in expect(list, value[1])]
+        )
+    if tag in _MAPPINGS:
+        keys = [decode(key, _no_arrays, depth + 1) for key in expect(list, value[1])]
+        children = [decode(child, decode_array, depth + 1) for child in expect(list, value[2])]
+        return _MAPPINGS[tag](zip(keys, children, strict=True))
+    if tag == "object":
+        index = None if value[2] is None else count(value[2])
+        return Opaque(expect(str, decode(value[1], depth=depth + 1)), index)
+    return _decode_scalar(tag, expect(str, value[1]))
+
+
+def encode_array_type(array: StoredArray) -> dict[str, Any]:
+    encoded = {"dtype": _encode_dtype(array.dtype), "shape": array.shape, "kind": array.kind}
+    if array.weak:
+        encoded["weak"] = True
+    if array.key_impl:
+        encoded["key_impl"] = array.key_impl
+    return encoded
+
+
+def decode_array_type(encoded: dict[str, Any]) -> StoredArray:
+    shape, dtype, kind = tuple(encoded["shape"]), _decode_dtype(encoded["dtype"]), encoded["kind"]
+    _check_shape(dtype.itemsize, *shape)
+    key_impl = encoded.get("key_impl")
+    if kind not in _KINDS or (kind == "scalar" and shape):
+        raise ValueError(f"an array of kind {kind!r}")
+    if key_impl is not None and (type(key_impl) is not str or dtype != np.uint32 or not shape):
+        raise ValueError("PRNG keys of the wrong form")
+    return StoredArray(shape, dtype, kind, encoded.get("weak") is True, key_impl)
+
+
+def expect(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise TypeError(f"a {type(value).__name__} in place of a {kind.__name__}")
+    return value
+
+
+def count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 1 << 63:
+        raise ValueError("a size or position that is no whole number")
+    return value
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _check_shape(itemsize: int, *shape: Any) -> None:
+    if len(shape) > 64:
+        raise ValueError("an array of over 64 axes")
+    count(math.prod(max(count(size), 1) for size in shape) * max(itemsize, 1))
+
+
+def _is_text(text: str) -> bool:
+    """Half a surrogate pair is a Python string, but not text that JSON can carry."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def _encode_scalar(value: Any) -> Any:
+    kind = type(value)
+    if kind is int and abs(value) > _EXACT_INTEGERS:
+        return ["int", hex(value)]
+    if kind is float and not math.isfinite(value):
+        return ["float", struct.pack(">d", value).hex()]
+    if kind is complex:
+        return ["complex", struct.pack(">dd", value.real, value.imag).hex()]
+    if kind is bytes:
+        return ["bytes", base64.b64encode(value).decode()]
+    if kind is str and not _is_text(value):
+        return ["str", value.encode(errors="surrogatepass").hex()]
+    return value
+
+
+def _decode_scalar(tag: Any, text: str) -> Any:
+    match tag:
+        case "int":
+            return int(text, 16)
+        case "float":
+            return struct.unpack(">d", bytes.fromhex(text))[0]
+        case "complex":
+            return complex(*struct.unpack(">dd", bytes.fromhex(text)))
+        case "bytes":
+            return base64.b64decode(text, validate=True)
+        case "str":
+            return bytes.fromhex(text).decode(errors="surrogatepass")
+    raise ValueError("a value of an unknown kind")
+
+
+@functools.lru_cache(maxsize=256)
+def _encode_dtype(dtype: np.dtype[Any]) -> Any:
+    if dtype.isnative and dtype_named(dtype.name) is not None:
+        return dtype.name
+    if dtype.names is None and dtype.subdtype is None:
+        return {"numpy": dtype.str}
+    if dtype.subdtype is not None:
+        return {"base": _encode_dtype(dtype.base), "shape": dtype.shape}
+    fields: Any = dtype.fields
+    members = [
+        [name, _encode_dtype(fields[name][0]), fields[name][1]] for name in dtype.names or ()
+    ]
+    return {"fields": members, "itemsize": dtype.itemsize}
+
+
+def _decode_dtype(encoded: Any, depth: int = 0) -> np.dtype[Any]:
+    dtype: np.dtype[Any] | None
+    if type(encoded) is str:
+        if (dtype := dtype_named(encoded)) is None:
+            raise UnsupportedError(f"The dtype {encoded[:40]!r} is unknown here. Upgrade JAX.")
+        return dtype
+    if depth > 16:
+        raise ValueError("a dtype nested too deep")
+    if "numpy" in encoded:
+        text = expect(str, encoded["numpy"])
+        # Never "O": bytes from a file must not become pointers.
+        if text[1] not in "biufcSUVMm" or not text[2:].replace("[", "").rstrip("]").isalnum():
+            raise ValueError("an unknown dtype")
+        return np.dtype(text)
+    if "base" in encoded and depth:
+        return np.dtype((_decode_dtype(encoded["base"], depth + 1), tuple(encoded["shape"])))
+    members = expect(list, encoded["fields"])
+    layout: Any = {
+        "names": [expect(str, member[0]) for member in members],
+        "formats": [_decode_dtype(member[1], depth + 1) for member in members],
+        "offsets": [count(member[2]) for member in members],
+        "itemsize": count(encoded["itemsize"]),
+    }
+    return np.dtype(layout)  # type: ignore[no-any-return]

@@ -1,0 +1,234 @@
+"""The functions that act in the calling process alone, and never wait for another host."""
+
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxckpt.errors import CorruptError, StepChangedError
+from jaxckpt.format.reader import Reader
+from jaxckpt.policy import check_secs
+from jaxckpt.restoring.options import Dtypes, LoadOptions, Restored
+from jaxckpt.restoring.restore import restore, spans_hosts
+from jaxckpt.saving.labels import plain_metadata, plain_step
+from jaxckpt.saving.single import save_single
+from jaxckpt.storage import Location, Path, StorageName, locate
+from jaxckpt.store.finding import Choice, Step, open_choice, use_checkpoint
+from jaxckpt.store.following import NewSteps
+from jaxckpt.store.listing import committed_steps
+from jaxckpt.tree.arrays import seen_as
+from jaxckpt.tree.flatten import collection_paused, named_leaves
+from jaxckpt.tree.select import Rename, Replicated
+from jaxckpt.tree.stored import Opaque, StoredArray
+
+logger = logging.getLogger("jaxckpt")
+
+_LONGEST_PAUSE_SECS = 2.0
+
+
+class LeafInfo(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Info:
+    """What a checkpoint holds.
+
+    Attributes:
+        step: None for a checkpoint that has no step.
+        saved_at: Seconds since the epoch; None if another tool did not record it.
+        metrics: The numbers that were saved with it.
+        metadata: The other values that were saved with it.
+        leaves: Each leaf's `.shape` and `.dtype` by name. A Python scalar has the shape `()`.
+    """
+
+    step: int | None
+    saved_at: float | None
+    metrics: dict[str, float]
+    metadata: dict[str, Any]
+    leaves: dict[str, LeafInfo] = dataclasses.field(repr=False)
+
+
+def save(
+    path: Path,
+    state: Any,
+    *,
+    replicated: Replicated = False,
+    metadata: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    allow_pickle: bool = False,
+    storage: StorageName = "auto",
+    one_file: bool | None = None,
+) -> None:
+    """Saves one checkpoint, and returns once it is durable.
+
+    Args:
+        path: A folder, or one file if the name ends in ".safetensors".
+        state: Any pytree.
+        replicated: True, or the names of the subtrees that carry `pmap`'s device axis.
+        metadata: Plain values to keep with it.
+        overwrite: Replace a checkpoint that is there.
+        allow_pickle: Also save classes, functions and unknown leaves, through dill.
+        storage: The back end, if not the one that the path implies.
+        one_file: Write one file, or a folder, whatever the name.
+    """
+    location = locate(path, storage)
+    save_single(
+        location,
+        state,
+        replicated=replicated,
+        metadata=plain_metadata(metadata),
+        overwrite=overwrite,
+        allow_pickle=allow_pickle,
+        one_file=location.name.endswith(".safetensors") if one_file is None else one_file,
+    )
+
+
+def load(
+    path: Path,
+    like: Any = None,
+    *,
+    step: Step = None,
+    only: str | None = None,
+    skip: str | Sequence[str] = (),
+    rename: Rename | None = None,
+    strict: bool = True,
+    dtypes: Dtypes = "match",
+    replicated: Replicated = False,
+    allow_pickle: bool = False,
+    storage: StorageName = "auto",
+) -> Any:
+    """Loads a checkpoint, ours or another tool's, and checks every byte that it returns.
+
+    Args:
+        path: One checkpoint, or a run's folder.
+        like: Live or abstract state whose classes and shardings the result gets. Without it, the
+            result is dicts, lists and tuples of NumPy arrays.
+        step: In a run's folder, a number or "best". None is the newest sound step.
+        only: The name of the one subtree to load. `like` is then that subtree.
+        skip: Subtrees to leave as the template has them, or out. `*` and `**` are wildcards.
+        rename: `{"old/prefix": "new/prefix"}` or a function of the stored name. It applies first.
+        strict: False keeps the template's value for what is missing and passes over what is extra.
+        dtypes: "match" refuses another dtype, "template" casts, and "saved" keeps the stored one.
+        replicated: True, or the names of the subtrees to broadcast to this host's devices.
+        allow_pickle: Run the code in the checkpoint, to get its objects back.
+        storage: The back end, if not the one that the path implies.
+    """
+    options = LoadOptions(
+        only=only,
+        skip=skip,
+        rename=rename,
+        strict=strict,
+        dtypes=dtypes,
+        replicated=replicated,
+        allow_pickle=allow_pickle,
+    )
+    return use_checkpoint(
+        locate(path, storage),
+        checked_step(step),
+        lambda reader: restore(reader, like, options).state,
+        allow_pickle=allow_pickle,
+        # Only the host with the damaged shard would fall back, and the hosts would differ.
+        may_fall_back=lambda: not spans_hosts(like),
+    )
+
+
+def info(path: Path, *, step: Step = None, storage: StorageName = "auto") -> Info:
+    """Describes a checkpoint without reading any array. `path` and `step` are as for `load`."""
+    return use_checkpoint(locate(path, storage), checked_step(step), _describe)
+
+
+def steps(directory: Path, *, storage: StorageName = "auto") -> list[int]:
+    """The finished steps in a run's folder, in order."""
+    return committed_steps(locate(directory, storage))
+
+
+def follow(
+    directory: Path,
+    like: Any = None,
+    *,
+    after: int | None = None,
+    latest_only: bool = False,
+    timeout_secs: float | None = None,
+    storage: StorageName = "auto",
+    **load_options: Any,
+) -> Iterator[Restored]:
+    """Yields each new step of a run once, in order. The folder need not exist yet.
+
+    It passes over a step that is pruned under it or damaged, and yields again one that was saved
+    anew after a rewind.
+
+    Args:
+        directory: The run's folder.
+        like: As for `load`, and so are `load_options`.
+        after: Start after this step.
+        latest_only: Of several new steps, yield only the newest.
+        timeout_secs: End after this long with nothing new. None waits for ever.
+        storage: The back end, if not the one that the path implies.
+    """
+    if timeout_secs is not None:
+        check_secs("timeout_secs", timeout_secs, zero_allowed=True)
+    run, options = locate(directory, storage), LoadOptions(**load_options)
+    patience = math.inf if timeout_secs is None else timeout_secs
+    return _follow(run, NewSteps(run, after), like, options, latest_only, patience)
+
+
+def checked_step(step: Any) -> Step:
+    if isinstance(step, str) and step != "best":
+        raise ValueError(f'step must be a number, "best" or None, not {step!r}.')
+    return step if step is None or isinstance(step, str) else plain_step(step)  # type: ignore[return-value]
+
+
+def _follow(
+    run: Location,
+    new_steps: NewSteps,
+    like: Any,
+    options: LoadOptions,
+    latest_only: bool,
+    patience: float,
+) -> Iterator[Restored]:
+    last_news = time.monotonic()
+    while True:
+        new = new_steps.look()
+        for step, token in reversed(new) if latest_only else new:
+            try:
+                with open_choice(run, Choice.of_step(step)) as reader:
+                    if reader.identity != token:
+                        break  # Saved anew since the look, and so perhaps were the steps below.
+                    restored: Restored | None = restore(reader, like, options)
+            except StepChangedError:
+                continue
+            except CorruptError as error:
+                if spans_hosts(like):
+                    raise
+                logger.warning("Passing over step %d. %s", step, error)
+                restored = None
+            for each in new if latest_only and restored else [(step, token)]:
+                new_steps.mark_seen(*each)
+            if restored:
+                yield restored
+                last_news = time.monotonic()
+                if latest_only:
+                    break
+        if not new:
+            idle = time.monotonic() - last_news
+            if idle >= patience:
+                return
+            time.sleep(min(max(0.02, idle / 10), _LONGEST_PAUSE_SECS, patience - idle))
+
+
+def _describe(reader: Reader) -> Info:
+    with collection_paused():
+        leaves = {
+            name: LeafInfo(*seen_as(leaf))
+            if isinstance(leaf, StoredArray)
+            else LeafInfo((), np.dtype(object if isinstance(leaf, Opaque) else type(leaf)))
+            for name, leaf in named_leaves(reader.tree)
+            if leaf is not None
+        }
+    return Info(reader.step, reader.saved_at, reader.metrics, reader.metadata, leaves)

@@ -1,0 +1,300 @@
+"""Pairs a template's leaves with a checkpoint's by name, and lists every difference."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.restoring import targets
+from jaxckpt.restoring.loads import Load, Loads
+from jaxckpt.restoring.options import LoadOptions
+from jaxckpt.restoring.targets import Difference, sketch
+from jaxckpt.tree.arrays import describe, summary
+from jaxckpt.tree.containers import assemble, opener_for
+from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, join, leaves_of, shown
+from jaxckpt.tree.holders import Holder
+from jaxckpt.tree.per_host import PerHost
+from jaxckpt.tree.pickling import SLOT
+from jaxckpt.tree.select import Subtrees
+from jaxckpt.tree.stored import SCALAR_TYPES, HostValues, Opaque, StoredArray
+
+
+@dataclasses.dataclass(slots=True)
+class Recipe:
+    """Makes a value from its parts, once the arrays among them are read."""
+
+    make: Callable[[list[Any]], Any]
+    parts: list[Any]
+
+
+def cook(value: Any) -> Any:
+    if type(value) is Load:
+        return value.result
+    return value.make([cook(part) for part in value.parts]) if type(value) is Recipe else value
+
+
+@dataclasses.dataclass
+class Update:
+    """New state for an object that is restored in place."""
+
+    name: str
+    owner: Any
+    holder: Holder
+    state: Any
+
+
+class Saved:
+    """A stored tree by name, and what of it the template has not yet claimed."""
+
+    def __init__(self, tree: Any, name: str) -> None:
+        flat = Flat(tree, name)
+        self.root = flat.root
+        self.unclaimed = {leaf.name: leaf.value for leaf in flat.leaves}
+        self._flat = flat
+        self._nodes: dict[str, Node] = {}
+
+    def node(self, name: str) -> Node | None:
+        if not self._nodes:
+            nodes: list[Node] = [*self._flat.leaves, *self._flat.branches]
+            self._nodes = {node.name: node for node in nodes}
+        return self._nodes.get(name)
+
+
+_ABSENT = object()
+_LEFT_OUT = object()
+
+
+class Matcher:
+    """Builds recipes. It reads nothing and changes nothing."""
+
+    def __init__(
+        self,
+        loads: Loads,
+        options: LoadOptions,
+        root: str,
+        *,
+        is_foreign: bool,
+        own_value: Callable[[HostValues], int | None],
+        objects: Callable[[], list[Any]],
+    ) -> None:
+        self.differences: list[tuple[str, str]] = []
+        self.missing: list[str] = []
+        self.extra: dict[str, Any] = {}
+        self.not_unpickled: list[str] = []
+        self.updates: list[Update] = []
+        self.matched = 0
+        self.skip = Subtrees("skip", options.skip or (), root)
+        self.replicated = Subtrees("replicated", options.replicated, root)
+        self._loads = loads
+        self._options = options
+        self._is_foreign = is_foreign
+        self._own_value = own_value
+        self._objects = objects
+        self._per_host_depth = 0
+
+    def plain(
+        self, node: Node, *, as_saved: bool = False, guides: dict[str, Any] | None = None
+    ) -> Any:
+        """A stored subtree with no template. `guides` are template leaves to follow where they fit."""
+        if node.name in self.skip and (node.name or isinstance(node, Leaf)):
+            return guides.get(node.name, _LEFT_OUT) if guides else _LEFT_OUT
+        if isinstance(node, Leaf):
+            return self._plain_leaf(node.name, node.value, as_saved, guides)
+        kind, keys = node.level.kind, node.level.keys
+        assert kind is not None
+        parts = [self.plain(child, as_saved=as_saved, guides=guides) for child in node.children]
+        if self.skip and issubclass(kind, dict):
+            keys = [key for key, part in zip(keys, parts, strict=True) if part is not _LEFT_OUT]
+            parts = [part for part in parts if part is not _LEFT_OUT]
+        elif self.skip:  # The other items keep their places.
+            parts = [None if part is _LEFT_OUT else part for part in parts]
+        return Recipe(lambda children: assemble(kind, keys, children), parts)
+
+    def whole(self, template: Any, tree: Any, name: str) -> Any:
+        """A template against a stored tree, both of which stand at `name`."""
+        saved = Saved(tree, name)
+        recipe = self._node(Flat(template, name).root, saved)
+        self.extra |= {
+            name: leaf
+            for name, leaf in saved.unclaimed.items()
+            if name not in self.skip and not _holds_nothing(leaf)
+        }
+        return recipe
+
+    def _node(self, node: Node, saved: Saved) -> Any:
+        if isinstance(node, Leaf):
+            return self._leaf(node, saved)
+        if node.level.holder:
+            return self._holder(node, node.level.holder, saved)
+        return Recipe(node.level.build, [self._node(child, saved) for child in node.children])
+
+    def _leaf(self, leaf: Leaf, saved: Saved) -> Any:
+        name, template = leaf.name, leaf.value
+        if name in self.skip:
+            return None if template is SLOT else template
+        if template is None:  # What the checkpoint holds here stays unclaimed: a difference.
+            return None
+        value = saved.unclaimed.pop(name, _ABSENT)
+        if value is _ABSENT and self._is_foreign:  # How other tools store an NNX variable.
+            value = saved.unclaimed.pop(join(name, "value"), _ABSENT)
+        if value is _ABSENT:
+            if not (self._is_foreign and callable(template)):
+                self.missing.append(name)
+            return None if template is SLOT else template
+        self.matched += 1
+        try:
+            return self._pair(leaf, value)
+        except Difference as difference:
+            self.differences.append((name, str(difference)))
+            return None
+
+    def _pair(self, leaf: Leaf, value: Any) -> Any:
+        name, template = leaf.name, leaf.value
+        if template is SLOT:
+            return self._plain_leaf(name, value, False, None)
+        replicated = not leaf.held and self._is_replicated(name)
+        wanted = describe(template)
+        if wanted is not None:
+            dtypes = self._options.dtypes
+            if isinstance(value, StoredArray):
+                return self._loads.add(
+                    value, targets.like_template(value, template, wanted, replicated, dtypes)
+                )
+            values = targets.number_as_array(value, wanted, dtypes)
+            target = targets.like_template(
+                StoredArray((), values.dtype), template, wanted, replicated, dtypes
+            )
+            return self._loads.add_values(values, target)
+        if type(template) in SCALAR_TYPES:
+            if type(value) in SCALAR_TYPES:
+                return value
+            if isinstance(value, StoredArray) and not value.shape:
+                return self._loads.add(value, targets.as_saved(value, replicated))
+            raise Difference(f"saved {sketch(value)}, template {sketch(template)}")
+        if isinstance(template, PerHost) and isinstance(value, HostValues):
+            return self._per_host(name, template, value)
+        if not isinstance(value, Opaque):
+            raise Difference(f"saved {sketch(value)}, template a {type(template).__name__}")
+        if value.index is None:
+            return template
+        if not self._options.allow_pickle:
+            raise UnsupportedError(
+                f"{shown(name)} is a pickled {value.description}. If you trust the checkpoint, pass "
+                f"allow_pickle=True; to keep the template's, skip=[{name!r}]."
+            )
+        return self._objects()[value.index]
+
+    def _plain_leaf(
+        self, name: str, value: Any, as_saved: bool, guides: dict[str, Any] | None
+    ) -> Any:
+        if isinstance(value, StoredArray):
+            guide = guides.get(name) if guides else None
+            if (wanted := describe(guide)) and _same_type(value, wanted):
+                return self._loads.add(
+                    value, targets.like_template(value, guide, wanted, False, "match")
+                )
+            if as_saved:
+                return self._loads.add(value, targets.as_saved(value, False))
+            return self._loads.add(
+                value, targets.without_template(value, self._is_replicated(name))
+            )
+        if isinstance(value, HostValues):
+            return Recipe(HostValues, list(self._each_host(name, value)))
+        if isinstance(value, Opaque) and value.index is not None:
+            if self._options.allow_pickle:
+                return self._objects()[value.index]
+            self.not_unpickled.append(name)
+        return value
+
+    def _each_host(self, name: str, values: HostValues, as_saved: bool = False) -> Iterator[Any]:
+        self._per_host_depth += 1
+        for host, value in enumerate(values):
+            part = self.plain(Flat(value, join(name, host)).root, as_saved=as_saved)
+            yield None if part is _LEFT_OUT else part
+        self._per_host_depth -= 1
+
+    def _is_replicated(self, name: str) -> bool:
+        return name in self.replicated and not self._per_host_depth
+
+    def _per_host(self, name: str, template: PerHost[Any], values: HostValues) -> Any:
+        resize = template.on_resize
+        if (host := self._own_value(values)) is not None:
+            self._per_host_depth += 1
+            own = self.whole(template.value, values[host], join(name, host))
+            self._per_host_depth -= 1
+            return Recipe(lambda parts: PerHost(parts[0], resize), [own])
+        if resize is None:
+            raise Difference(
+                f"a PerHost saved by {len(values)} hosts, and this job has another number. "
+                'Give it on_resize="reset", or a function of all saved values'
+            )
+        if not callable(resize):
+            return template
+
+        def resized(saved: list[Any]) -> PerHost[Any]:
+            new, owner = resize(saved), template.value
+            opener = opener_for(owner)
+            holder = opener(owner).holder if opener else None
+            if holder is None or isinstance(new, type(owner)):
+                return PerHost(new, resize)
+            self.updates.append(Update(name, owner, holder, new))
+            return template
+
+        return Recipe(resized, list(self._each_host(name, values)))
+
+    def _holder(self, branch: Branch, holder: Holder, saved: Saved) -> Any:
+        inner, stored = branch.children[0], saved.node(branch.name)
+        if branch.name and branch.name in self.skip:
+            return branch.value
+        current = {leaf.name: leaf.value for leaf in leaves_of(inner)}
+        if stored is None or holder.fixed == "names" or self._fits(holder, current, stored):
+            matched = self.matched
+            state = self._node(inner, saved)
+            if self.matched == matched:
+                return branch.value
+        else:
+            for leaf in leaves_of(stored):
+                saved.unclaimed.pop(leaf.name, None)
+                if holder.fixed == "shapes":
+                    self._check_shape(leaf, current.get(leaf.name))
+            self.matched += 1
+            state = self.plain(stored, as_saved=True, guides=current)
+
+        def update(parts: list[Any]) -> Any:
+            self.updates.append(Update(branch.name, branch.value, holder, parts[0]))
+            return branch.value
+
+        return Recipe(update, [state])
+
+    def _fits(self, holder: Holder, current: dict[str, Any], stored: Node) -> bool:
+        """Whether the object's present state can serve as a template, which keeps its classes."""
+        values = {leaf.name: leaf.value for leaf in leaves_of(stored) if leaf.name not in self.skip}
+        names = {name for name in current if name not in self.skip}
+        if values.keys() != names:
+            is_model = holder.fixed == "shapes" and all(describe(each) for each in current.values())
+            return not self._options.strict and is_model and bool(names & values.keys())
+        for name, value in values.items():
+            if isinstance(value, StoredArray):
+                wanted = describe(current[name])
+                is_fixed = holder.fixed == "shapes" and wanted and wanted.nbytes
+                if not (is_fixed or (wanted and _same_type(value, wanted))):
+                    return False
+            elif describe(current[name]) or (current[name] is None and value is not None):
+                return False
+        return True
+
+    def _check_shape(self, leaf: Leaf, current: Any) -> None:
+        wanted = describe(current)
+        is_comparable = isinstance(leaf.value, StoredArray) and leaf.name not in self.skip
+        if is_comparable and wanted and wanted.nbytes and wanted.shape != leaf.value.shape:
+            self.differences.append(
+                (leaf.name, f"saved {summary(leaf.value)}, template {summary(wanted)}")
+            )
+
+
+def _same_type(one: StoredArray, other: StoredArray) -> bool:
+    return (one.shape, one.dtype, one.key_impl) == (other.shape, other.dtype, other.key_impl)
+
+
+def _holds_nothing(leaf: Any) -> bool:
+    return leaf is None or (isinstance(leaf, Opaque) and leaf.index is None)

@@ -1,0 +1,51 @@
+"""The options of a load, and its result."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from jaxckpt.tree.select import Rename, Replicated, Subtrees
+
+Dtypes: TypeAlias = Literal["match", "template", "saved"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """See `jaxckpt.load`."""
+
+    only: str | None = None
+    skip: str | Sequence[str] = ()
+    rename: Rename | None = None
+    strict: bool = True
+    dtypes: Dtypes = "match"
+    replicated: Replicated = False
+    allow_pickle: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dtypes not in ("match", "template", "saved"):
+            raise ValueError(f'dtypes must be "match", "template" or "saved", not {self.dtypes!r}.')
+        if not isinstance(self.only, str | None):
+            raise TypeError(f"only takes the name of one subtree, not {self.only!r}.")
+        if not (self.rename is None or callable(self.rename) or isinstance(self.rename, Mapping)):
+            raise TypeError(f"rename takes a dict of prefixes or a function, not {self.rename!r}.")
+        Subtrees("skip", self.skip or ())
+        Subtrees("replicated", self.replicated)
+
+
+@dataclasses.dataclass(frozen=True)
+class Restored:
+    """A restored checkpoint.
+
+    Attributes:
+        state: The restored tree.
+        step: Its step; 0 for a checkpoint that has none.
+        metrics: The numbers that were saved with it.
+        metadata: The other values that were saved with it.
+        missing: With `strict=False`, the leaves that kept the template's value.
+    """
+
+    state: Any = dataclasses.field(repr=False)
+    step: int
+    metrics: dict[str, float]
+    metadata: dict[str, Any]
+    missing: list[str]

@@ -1,0 +1,131 @@
+"""Compares one stored leaf with one leaf of a template."""
+
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt.buffers import Array
+from jaxckpt.devices.place import Target, fits_jax, pmap_sharding, sharding_of
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.restoring.options import Dtypes
+from jaxckpt.tree.arrays import dtype_named, key_dtype, summary
+from jaxckpt.tree.stored import HostValues, Opaque, StoredArray
+
+
+class Difference(Exception):
+    """One line of a `MismatchError`."""
+
+
+def without_template(saved: StoredArray, replicated: bool) -> Target:
+    if saved.kind == "scalar" and not replicated:
+        return Target("scalar", saved.dtype)
+    return (
+        as_saved(saved, replicated)
+        if saved.key_impl or replicated
+        else Target("numpy", saved.dtype)
+    )
+
+
+def as_saved(saved: StoredArray, replicated: bool) -> Target:
+    """The kind of array that it was, where this process can make one."""
+    if saved.kind == "scalar":
+        return Target("scalar", saved.dtype)
+    if saved.key_impl and key_dtype(saved.key_impl) is None:
+        raise UnsupportedError(
+            f"PRNG keys of the implementation {saved.key_impl!r} need a template."
+        )
+    copies = jax.local_device_count() if replicated else None
+    if (saved.kind == "jax" or saved.key_impl or replicated) and fits_jax(saved.dtype):
+        sharding = pmap_sharding() if replicated else None
+        return Target("jax", saved.dtype, sharding, copies, saved.weak, saved.key_impl)
+    is_torch = saved.kind == "torch" and "torch" in sys.modules and dtype_named(saved.dtype.name)
+    return Target("torch" if is_torch else "numpy", saved.dtype, copies=copies)
+
+
+def like_template(
+    saved: StoredArray, template: Any, wanted: StoredArray, replicated: bool, dtypes: Dtypes
+) -> Target:
+    """`wanted` describes `template`."""
+    replicated = replicated and wanted.kind != "scalar"
+    if replicated and not template.shape:
+        raise Difference(f"template {summary(wanted)} has no device axis, but is replicated")
+    shape = wanted.shape[1:] if replicated else wanted.shape
+    same_dtype = saved.dtype == wanted.dtype
+    if (
+        shape != saved.shape
+        or saved.key_impl != wanted.key_impl
+        or not (same_dtype or dtypes != "match")
+    ):
+        raise Difference(
+            f"saved {summary(saved)}, template {summary(wanted)}{_hint(saved, wanted, replicated)}"
+        )
+    dtype = saved.dtype if dtypes == "saved" else wanted.dtype
+    if dtype != saved.dtype and not _can_cast(saved.dtype, dtype):
+        raise Difference(f"saved {summary(saved)} cannot be cast to the template's {dtype}")
+    target = Target(wanted.kind, dtype, copies=wanted.shape[0] if replicated else None)
+    if wanted.kind == "torch":
+        target.torch_device = template.device
+    elif wanted.kind == "jax":
+        if not fits_jax(dtype):
+            raise Difference(f"saved {summary(saved)}, which JAX cannot hold (is x64 off?)")
+        target.sharding = sharding_of(template)
+        is_abstract = isinstance(template, jax.ShapeDtypeStruct)
+        if target.sharding is None and is_abstract and target.copies == jax.local_device_count():
+            target.sharding = pmap_sharding()
+        target.weak = (
+            saved.weak
+            if saved.kind == "jax" and same_dtype
+            else wanted.weak and dtype == wanted.dtype
+        )
+        target.key_impl = template.dtype._impl if wanted.key_impl else None
+    return target
+
+
+def number_as_array(number: Any, wanted: StoredArray, dtypes: Dtypes) -> Array:
+    """A saved Python number in a template's dtype, as when step 0 meets a trained template."""
+    if type(number) in (bool, int, float, complex) and not wanted.key_impl:
+        try:
+            with np.errstate(all="ignore"):
+                values = (
+                    np.asarray(number).astype(wanted.dtype)
+                    if _can_cast(np.asarray(number).dtype, wanted.dtype)
+                    else None
+                )
+            if values is not None and (
+                dtypes == "template" or values.item() == number or number != number
+            ):
+                return values
+        except (OverflowError, TypeError, ValueError):
+            pass
+    raise Difference(f"saved {sketch(number)}, template {summary(wanted)}")
+
+
+def sketch(leaf: Any) -> str:
+    if isinstance(leaf, StoredArray):
+        return summary(leaf)
+    if isinstance(leaf, Opaque):
+        return f"a pickled {leaf.description}"
+    if isinstance(leaf, HostValues):
+        return "a PerHost"
+    is_short = type(leaf) is not int or abs(leaf) < 1 << 64
+    return "None" if leaf is None else f"{type(leaf).__name__} {leaf if is_short else '...'!r:.40}"
+
+
+def _can_cast(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
+    are_numbers = dtype_named(old.name) is not None and dtype_named(new.name) is not None
+    loses_imaginary_part = old.kind == "c" and new.kind != "c"
+    return (are_numbers and not loses_imaginary_part) or bool(np.can_cast(old, new))
+
+
+def _hint(saved: StoredArray, wanted: StoredArray, replicated: bool) -> str:
+    if replicated and saved.shape == wanted.shape:
+        return " (replicated, so it needs a device axis more than was saved)"
+    if not replicated and wanted.shape and saved.shape == wanted.shape[1:]:
+        return " (for a device axis, pass replicated=...)"
+    if saved.shape == (wanted.shape[1:] if replicated else wanted.shape) and not (
+        saved.key_impl or wanted.key_impl
+    ):
+        return ' (to cast, pass dtypes="template")'
+    return ""

@@ -1,0 +1,101 @@
+"""Turns a step number, metrics and metadata into plain values."""
+
+import enum
+import operator
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt.buffers import Array
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.tree.arrays import describe, torch_to_numpy
+from jaxckpt.tree.containers import assemble
+from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold, plain_key, shown
+from jaxckpt.tree.stored import SCALAR_TYPES, Fields
+
+
+def plain_step(step: Any) -> int:
+    value = step
+    if (values := _numbers(step)) is not None:
+        copies = np.unique(values)  # Under pmap, a step has a device axis.
+        value = copies.item() if copies.size == 1 else None
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"A step must be a whole number, not {step!r:.100}.")
+    if not 0 <= operator.index(value) < 1 << 63:
+        raise ValueError(f"A step must be 0 or more, and fit 63 bits, not {value}.")
+    return operator.index(value)
+
+
+def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """Nested dicts are flattened to names such as "loss/real". None is left out."""
+    leaves = Flat(_as_dict("metrics", metrics)).leaves
+    return {leaf.name: _metric(leaf) for leaf in leaves if leaf.value is not None}
+
+
+def plain_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    plain: dict[str, Any] = fold(
+        Flat(_as_dict("metadata", metadata)).root, _plain_leaf, _plain_branch
+    )
+    return plain
+
+
+def _as_dict(what: str, mapping: Any) -> dict[str, Any]:
+    if mapping is not None and not hasattr(mapping, "items"):
+        raise TypeError(f"{what} must be a dict, not a {type(mapping).__name__}.")
+    return {} if mapping is None else dict(mapping.items())
+
+
+def _numbers(value: Any) -> Array | None:
+    """This host's part of an array of plain numbers; None for anything else."""
+    array = describe(value)
+    if array is None or array.key_impl or not np.can_cast(array.dtype, np.float64):
+        return None
+    if array.kind == "torch":
+        return torch_to_numpy(value, array)
+    if isinstance(value, jax.Array) and not (
+        value.is_fully_addressable or value.is_fully_replicated
+    ):
+        return np.stack([np.asarray(shard.data) for shard in value.addressable_shards])
+    return np.asarray(value)
+
+
+def _metric(leaf: Leaf) -> float:
+    if isinstance(leaf.value, int | float):
+        return int(leaf.value) if isinstance(leaf.value, int) else float(leaf.value)
+    values = _numbers(leaf.value)
+    if values is None or not values.size:
+        raise UnsupportedError(
+            f"The metric {shown(leaf.name)} is not a number but {leaf.value!r:.60}. "
+            "Pass other values as metadata."
+        )
+    if values.dtype.kind in "iu" and not values.ndim:
+        return int(values)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return float(values.astype(np.float64).mean())
+
+
+def _plain_leaf(leaf: Leaf) -> Any:
+    value = leaf.value.value if isinstance(leaf.value, enum.Enum) else leaf.value
+    if type(value) in SCALAR_TYPES:
+        return value
+    if isinstance(value, os.PathLike | str):
+        return str(os.fsdecode(value))
+    if (values := _numbers(value)) is not None:
+        return values.tolist()
+    raise UnsupportedError(
+        f"The metadata {shown(leaf.name)} is a {type(value).__name__}. Metadata holds numbers, "
+        "text, None, lists and dicts."
+    )
+
+
+def _plain_branch(branch: Branch, children: list[Any]) -> Any:
+    kind = dict if branch.level.kind is Fields else branch.level.kind
+    if kind is None:
+        return children[0]
+    try:
+        return assemble(kind, [plain_key(key) for key in branch.level.keys], children)
+    except TypeError as error:
+        raise UnsupportedError(f"The metadata {shown(branch.name)} has {error}.") from None

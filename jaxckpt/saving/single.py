@@ -1,0 +1,86 @@
+"""Saves one checkpoint that belongs to no run, in the calling process."""
+
+import contextlib
+import time
+from typing import Any
+
+from jaxckpt.cluster import job_size
+from jaxckpt.devices.fetch import HostArray, fetch
+from jaxckpt.errors import ConflictError, CorruptError, NotFoundError, UnsupportedError
+from jaxckpt.format import names, step_writer
+from jaxckpt.format.manifest import Manifest
+from jaxckpt.format.step_reader import read_manifest
+from jaxckpt.saving.draft import Draft
+from jaxckpt.storage import Location
+from jaxckpt.tree.flatten import collection_paused, listing
+from jaxckpt.tree.select import Replicated
+
+
+def save_single(
+    location: Location,
+    state: Any,
+    *,
+    replicated: Replicated,
+    metadata: dict[str, Any],
+    overwrite: bool,
+    allow_pickle: bool,
+    one_file: bool,
+) -> None:
+    if one_file and allow_pickle:
+        raise UnsupportedError("One file cannot hold pickled objects. Save to a folder.")
+    process, hosts = job_size()
+    with collection_paused():
+        draft = Draft(state, replicated, allow_pickle, host=0, process=process)
+        if draft.sharded:
+            raise UnsupportedError(
+                f"save acts in one process, which does not hold all of "
+                f"{listing([each.name for each in draft.sharded])}. Use a Checkpointer on all hosts."
+            )
+        _check_free(location, overwrite=overwrite, one_file=one_file)
+        draft.check_replicas()
+        outgoing = draft.arrays + draft.own_arrays
+        arrays = [(each.name, host) for each, host in zip(outgoing, fetch(outgoing), strict=True)]
+    manifest = Manifest(
+        token=names.new_token(),
+        step=names.step_of(location.name),
+        saved_at=time.time(),
+        hosts=hosts,
+        metadata=metadata,
+        object_arrays=draft.object_arrays,
+        tree=draft.tree,
+    )
+    if one_file:
+        location.parent.make_folder()
+        step_writer.write_one_file(location, manifest, arrays, replace=overwrite)
+    else:
+        _write_folder(location, manifest, arrays, draft.pickled, overwrite)
+
+
+def _check_free(location: Location, *, overwrite: bool, one_file: bool) -> None:
+    entries = location.entries()
+    if one_file and entries:
+        raise ConflictError(f"{location} is a folder, so a file cannot be saved there.")
+    if not one_file and location.size() is not None:
+        raise ConflictError(f"{location} is a file, and a checkpoint of this name is a folder.")
+    if not one_file and any(names.step_of(entry.name) is not None for entry in entries):
+        raise ConflictError(f"{location} is a run's folder. Save into a folder of its own.")
+    if not overwrite and (location if one_file else location / names.MANIFEST).size() is not None:
+        raise ConflictError(f"{location} already exists. To replace it, pass overwrite=True.")
+
+
+def _write_folder(
+    folder: Location,
+    manifest: Manifest,
+    arrays: list[tuple[str, HostArray]],
+    pickled: bytes | None,
+    overwrite: bool,
+) -> None:
+    attempt = step_writer.Attempt(folder, manifest)
+    with attempt.undone_on_failure():
+        attempt.write(step_writer.plan_files(manifest.token, arrays), pickled)
+        replaced: set[str] | None = None
+        if overwrite:
+            replaced = set()
+            with contextlib.suppress(NotFoundError, CorruptError):
+                replaced = read_manifest(folder, with_tree=False).payload()
+        attempt.commit(replacing=replaced)

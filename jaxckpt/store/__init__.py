@@ -1,0 +1,1 @@
+"""A folder of steps: list, commit, fall back, prune."""

@@ -1,0 +1,180 @@
+"""The one writer of a run: it decides which steps may be saved, commits them and sets them aside."""
+
+import contextlib
+import logging
+from typing import NamedTuple
+
+from jaxckpt.errors import CheckpointError, ConflictError, CorruptError, NotFoundError, StorageError
+from jaxckpt.format import step_writer
+from jaxckpt.format.manifest import Manifest
+from jaxckpt.policy import Keep, StepSummary
+from jaxckpt.storage import Entry, Location
+from jaxckpt.store import listing
+from jaxckpt.store.retention import Retention
+
+logger = logging.getLogger("jaxckpt")
+
+_PROBE = ".jaxckpt-probe"
+
+
+class _Head(NamedTuple):
+    """The newest step, as this writer last saw it."""
+
+    step: int
+    token: str | None = None
+    """Set if this writer saved or resumed the step."""
+
+
+_EMPTY = _Head(-1)
+
+
+class RunWriter:
+    def __init__(self, run: Location, keep: Keep) -> None:
+        self.run = run
+        self._retention = Retention(run, keep)
+        self._head: _Head | None = None
+
+    def check_writable(self) -> None:
+        self.run.make_folder()
+        (self.run / _PROBE).write([b"\n"], 1)
+        (self.run / _PROBE).delete()
+
+    def resumed(
+        self, step: int | None, token: str | None = None, damaged: list[int] | None = None
+    ) -> None:
+        """Records that the newest sound step has loaded, and sets the damaged ones above it aside."""
+        for each in damaged or ():
+            self._set_aside(each, "damaged")
+        self._head = _EMPTY if step is None else _Head(step, token)
+
+    def loaded(self, step: int, token: str) -> None:
+        """Records that a step was loaded by its number, which resumes it if it is the newest."""
+        if self._head is None:
+            self._head = self._look()
+        if self._head == _Head(step):
+            self._head = _Head(step, token)
+
+    def found_damaged(self, step: int) -> None:
+        self._retention.remember(step, None)
+
+    def admit(self, step: int) -> Manifest | None:
+        """Refuses a step that may not be saved now. For the own newest step, returns its manifest."""
+        if self._head is None:
+            self._head = self._look()
+        head = self._head
+        self._check_alone(listing.step_entries(self.run), head)
+        if step > head.step:
+            return None
+        if step == head.step and head.token is not None:
+            return self._own_manifest(head)
+        raise ConflictError(
+            f"Cannot save step {step}: {self.run} already has step {head.step}. To go on from "
+            "there, call resume. To go back, call rewind(step), which sets the later steps aside."
+        )
+
+    def commit(self, attempt: step_writer.Attempt, replacing: Manifest | None) -> None:
+        head, step = self._head or _EMPTY, attempt.manifest.step
+        assert step is not None
+        self._check_alone(listing.step_entries(self.run), head)
+        if replacing:
+            self._own_manifest(head)
+        try:
+            attempt.commit(replacing=replacing.payload() if replacing else None)
+        except CheckpointError as error:
+            if self._is_there(attempt.manifest):
+                self._advance(attempt.manifest)
+            elif isinstance(error, ConflictError) or (
+                not replacing and listing.is_committed(self.run, step)
+            ):
+                raise self._other_job(step) from error
+            raise
+        # Two jobs may both have passed the check above. At least the later one now sees the other.
+        rivals = self._newer_commits(listing.step_entries(self.run), head, but=step)
+        if rivals and rivals[-1] > step and not replacing:
+            # The other job may already have cleared our files away as unfinished.
+            step_writer.delete(attempt.folder, attempt.manifest)
+        if rivals:
+            raise self._other_job(rivals[-1])
+        self._advance(attempt.manifest)
+
+    def relabel(self, manifest: Manifest) -> None:
+        """Writes the newest step's manifest again, with new metrics and metadata."""
+        assert manifest.step is not None
+        step_writer.write_manifest(
+            listing.step_location(self.run, manifest.step), manifest, replace=True
+        )
+        self._advance(manifest)
+
+    def prune(self) -> None:
+        assert self._head is not None
+        try:
+            self._retention.prune(self._head.step, listing.step_entries(self.run))
+        except CheckpointError as error:
+            logger.warning("The step is saved, but old ones could not be deleted. %s", error)
+
+    def rewind(self, step: int) -> None:
+        later = steps_after(self.run, step)
+        token = listing.manifest_of(self.run, step).token
+        for each in reversed(later):
+            self._set_aside(each, "rewound")
+        self._head = _Head(step, token)
+
+    def _look(self) -> _Head:
+        newest = listing.newest_step(self.run)
+        return _EMPTY if newest is None else _Head(newest)
+
+    def _advance(self, manifest: Manifest) -> None:
+        assert manifest.step is not None
+        self._head = _Head(manifest.step, manifest.token)
+        summary = StepSummary(manifest.step, manifest.saved_at, manifest.metrics)
+        self._retention.remember(manifest.step, summary)
+
+    def _set_aside(self, step: int, reason: str) -> None:
+        self._retention.forget(step)
+        step_writer.set_aside(listing.step_location(self.run, step), reason)
+
+    def _check_alone(self, entries: dict[int, Entry], head: _Head) -> None:
+        if rivals := self._newer_commits(entries, head):
+            raise self._other_job(rivals[-1])
+        if head.step >= 0 and head.step not in entries and listing.newest_step(self.run) is None:
+            self._head = _EMPTY
+            raise StorageError(
+                f"{self.run} was deleted or emptied during the run: step {head.step} is gone. "
+                "This save was not made; the next one starts the folder anew."
+            )
+
+    def _newer_commits(self, entries: dict[int, Entry], head: _Head, but: int = -1) -> list[int]:
+        return listing.committed_among(self.run, (s for s in entries if s > head.step and s != but))
+
+    def _own_manifest(self, head: _Head) -> Manifest | None:
+        """None if the step has been deleted, so that it can simply be written again."""
+        try:
+            manifest = listing.manifest_of(self.run, head.step, with_tree=True)
+        except CorruptError:
+            self._set_aside(head.step, "damaged")
+        except NotFoundError:
+            pass
+        else:
+            if manifest.token != head.token:
+                raise self._other_job(head.step)
+            return manifest
+        return None
+
+    def _is_there(self, manifest: Manifest) -> bool:
+        with contextlib.suppress(CheckpointError):
+            return listing.manifest_of(self.run, manifest.step or 0).token == manifest.token
+        return False
+
+    def _other_job(self, step: int) -> ConflictError:
+        return ConflictError(
+            f"Another job has saved step {step} in {self.run}. Two jobs must not write to one "
+            "folder: stop one of them, and start the other again."
+        )
+
+
+def steps_after(run: Location, step: int) -> list[int]:
+    """What a rewind to `step` would set aside."""
+    steps = listing.committed_steps(run)
+    if step not in steps:
+        raise NotFoundError(f"Cannot rewind {run} to step {step}: its steps are {steps[-10:]}.")
+    return [each for each in steps if each > step]

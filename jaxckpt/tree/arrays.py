@@ -1,0 +1,101 @@
+"""Recognises the array leaves of JAX, NumPy and PyTorch, and names their dtypes."""
+
+import functools
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt.buffers import Array
+from jaxckpt.tree.stored import ArrayKind, StoredArray
+
+
+@functools.lru_cache(maxsize=256)
+def array_kind(kind: type) -> ArrayKind | None:
+    """For the class of a leaf. `jax.ShapeDtypeStruct` counts as a JAX array."""
+    if kind in (np.ndarray, np.memmap, np.recarray):  # Other subclasses hold more than values.
+        return "numpy"
+    if issubclass(kind, np.generic):
+        return "scalar"
+    if issubclass(kind, jax.Array | jax.ShapeDtypeStruct | jax.core.Tracer):
+        return "jax"
+    if kind.__module__.startswith("jax") and kind.__name__ in ("PRNGKeyArray", "ArrayImpl"):
+        return "jax"
+    if kind.__module__.startswith("jax") and issubclass(kind, np.ndarray):
+        return "numpy"
+    torch = sys.modules.get("torch")
+    return "torch" if torch and issubclass(kind, torch.Tensor) else None
+
+
+def describe(value: Any) -> StoredArray | None:
+    """What `value` would be stored as; None if it is no array that bytes can hold."""
+    kind = array_kind(type(value))
+    if kind is None:
+        return None
+    dtype = value.dtype
+    if kind == "torch":
+        dtype = dtype_named(str(dtype).removeprefix("torch."))
+        is_dense = dtype is not None and str(value.layout) == "torch.strided"
+        return StoredArray(tuple(value.shape), dtype, kind) if is_dense else None
+    if isinstance(dtype, np.dtype):
+        weak = kind == "jax" and bool(value.weak_type)
+        return None if dtype.hasobject else StoredArray(value.shape, dtype, kind, weak)
+    if not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return None
+    impl = dtype._impl
+    shape = (*value.shape, *impl.key_shape)
+    return StoredArray(shape, np.dtype(np.uint32), kind, key_impl=impl.name)
+
+
+def key_dtype(impl: str) -> Any:
+    """The dtype of typed keys, or None if this JAX does not know the implementation."""
+    try:
+        return jax.random.key_dtype(impl)
+    except ValueError:
+        return None
+
+
+def seen_as(array: StoredArray) -> tuple[tuple[int, ...], Any]:
+    """The shape and dtype that the user sees, which for typed keys are not their data's."""
+    dtype = key_dtype(array.key_impl) if array.key_impl else None
+    if dtype is None:
+        return array.shape, array.dtype
+    return array.shape[: len(array.shape) - len(dtype._impl.key_shape)], dtype
+
+
+def summary(array: StoredArray) -> str:
+    shape, dtype = seen_as(array)
+    return f"{dtype}[{','.join(map(str, shape))}]"
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_named(name: str) -> np.dtype[Any] | None:
+    """The dtype of plain numbers, such as "float32" or "bfloat16", that has exactly this name."""
+    if not name.isidentifier() or not name.startswith(
+        ("bool", "int", "uint", "float", "bfloat", "complex")
+    ):
+        return None
+    try:
+        dtype = np.dtype(name)
+    except TypeError:
+        return None
+    return dtype if dtype.name == name else None
+
+
+def torch_to_numpy(tensor: Any, like: StoredArray) -> Array:
+    # As integers: NumPy's own bridge knows neither bfloat16 nor fp8.
+    torch = sys.modules["torch"]
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if like.dtype.isbuiltin != 1:
+        tensor = tensor.view(getattr(torch, f"int{8 * like.dtype.itemsize}"))
+    values: Array = tensor.numpy().view(like.dtype)
+    return values
+
+
+def numpy_to_torch(values: Array) -> Any:
+    torch = sys.modules["torch"]
+    if values.dtype.isbuiltin == 1:
+        return torch.from_numpy(values)
+    integers = torch.from_numpy(values.view(f"int{8 * values.itemsize}"))
+    return integers.view(getattr(torch, values.dtype.name))

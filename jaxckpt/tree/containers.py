@@ -1,0 +1,136 @@
+"""Opens one level of any container that a state may hold."""
+
+import argparse
+import copy
+import dataclasses
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+
+from jaxckpt.tree.holders import Holder, holder_of
+from jaxckpt.tree.per_host import PerHost
+from jaxckpt.tree.stored import Fields, Opaque, StoredArray
+
+
+class Level(NamedTuple):
+    kind: type | None
+    """The stored container. None is a wrapper around one child, which adds nothing to names."""
+    keys: Sequence[Any]
+    children: Sequence[Any]
+    build: Callable[[list[Any]], Any]
+    """Makes a container like this one from new children."""
+    holder: Holder | None = None
+
+
+Opener: TypeAlias = Callable[[Any], Level]
+
+
+def opener_for(value: Any) -> Opener | None:
+    """How to open values of this one's class; None for a leaf."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return _PLAIN[kind]
+    if value is None or isinstance(value, PerHost | StoredArray | Opaque):
+        return None
+    nnx, configs = sys.modules.get("flax.nnx"), sys.modules.get("ml_collections")
+    if nnx and isinstance(value, nnx.Variable):
+        return _open_variable
+    if holder := holder_of(kind):
+        return lambda owner: Level(None, (None,), [holder.get(owner)], lambda _: owner, holder)
+    if configs and isinstance(value, configs.ConfigDict):
+        return _open_config
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return _open_named_tuple
+    if not jax.tree_util.all_leaves([value]):
+        return _open_pytree
+    if dataclasses.is_dataclass(kind):
+        return _open_dataclass
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return lambda namespace: _open_attributes(namespace, list(vars(namespace)))
+    return _open_dict_subclass if isinstance(value, dict) else None
+
+
+def assemble(kind: type, keys: Sequence[Any], children: list[Any]) -> Any:
+    """Makes a stored container."""
+    return kind(zip(keys, children, strict=True)) if issubclass(kind, dict) else kind(children)
+
+
+def _open_dict(mapping: dict[Any, Any]) -> Level:
+    kind, keys = type(mapping), list(mapping)
+    return Level(kind, keys, list(mapping.values()), lambda new: assemble(kind, keys, new))
+
+
+def _open_sequence(items: Sequence[Any]) -> Level:
+    return Level(type(items), range(len(items)), items, type(items))
+
+
+def _open_named_tuple(record: Any) -> Level:
+    return Level(Fields, record._fields, record, record._make)
+
+
+def _open_dict_subclass(mapping: dict[Any, Any]) -> Level:
+    keys = list(mapping)
+
+    def build(children: list[Any]) -> Any:
+        new = copy.copy(mapping)
+        for key, child in zip(keys, children, strict=True):
+            new[key] = child
+        return new
+
+    return Level(dict, keys, list(mapping.values()), build)
+
+
+def _open_variable(variable: Any) -> Level:
+    return Level(None, (None,), [variable.get_raw_value()], lambda new: variable.replace(new[0]))
+
+
+def _open_config(config: Any) -> Level:
+    keys = list(config.keys())
+
+    def build(children: list[Any]) -> Any:
+        new = type(config)(dict(zip(keys, children, strict=True)))
+        return new.lock() if config.is_locked and not new.is_locked else new
+
+    return Level(Fields, keys, [config[key] for key in keys], build)
+
+
+def _open_dataclass(record: Any) -> Level:
+    names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
+    return _open_attributes(record, names)
+
+
+def _open_attributes(record: Any, names: list[str]) -> Level:
+    def build(children: list[Any]) -> Any:
+        new = copy.copy(record)
+        for name, child in zip(names, children, strict=True):
+            object.__setattr__(new, name, child)
+        return new
+
+    return Level(Fields, names, [getattr(record, name) for name in names], build)
+
+
+def _open_pytree(node: Any) -> Level:
+    pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
+    entries = [path[0] for path, _ in pairs]
+    keys = [_plain_key(entry) for entry in entries]
+    kind: type = Fields
+    if isinstance(node, Mapping) or any(isinstance(e, jax.tree_util.DictKey) for e in entries):
+        kind = dict
+    elif keys and keys == list(range(len(keys))):
+        kind = list
+    return Level(kind, keys, [child for _, child in pairs], structure.unflatten)
+
+
+def _plain_key(entry: Any) -> Any:
+    return next((getattr(entry, at) for at in ("key", "name", "idx") if hasattr(entry, at)), entry)
+
+
+_PLAIN: dict[type, Opener] = {
+    dict: _open_dict,
+    Fields: _open_dict,
+    list: _open_sequence,
+    tuple: _open_sequence,
+}

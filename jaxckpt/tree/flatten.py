@@ -1,0 +1,190 @@
+"""Takes a tree apart into named leaves. It serves live state, templates and stored trees alike."""
+
+import contextlib
+import gc
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.limits import MAX_DEPTH, MAX_LEAVES, MAX_NAME_BYTES
+from jaxckpt.tree.containers import Level, Opener, opener_for
+from jaxckpt.tree.holders import NNX
+from jaxckpt.tree.stored import SCALAR_TYPES, HostValues
+
+
+class Leaf:
+    __slots__ = ("held", "name", "value")
+
+    def __init__(self, name: str, value: Any, held: bool) -> None:
+        self.name = name
+        self.value = value
+        self.held = held
+        """Part of an iterator's or a generator's state, which never has a device axis."""
+
+
+class Branch:
+    __slots__ = ("children", "level", "name", "value")
+
+    def __init__(self, name: str, value: Any, level: Level, children: list["Node"]) -> None:
+        self.name = name
+        self.value = value
+        self.level = level
+        self.children = children
+
+
+Node: TypeAlias = Leaf | Branch
+
+
+class Flat:
+    """A tree's nodes. `PerHost` and `HostValues` are leaves here, to be flattened in their turn."""
+
+    def __init__(self, tree: Any, name: str = "") -> None:
+        self.leaves: list[Leaf] = []
+        self.branches: list[Branch] = []
+        self._openers: dict[type, Opener | None] = {}
+        self._name_bytes = 0
+        self.root = self._visit(tree, name, f"{name}/" if name else "", 0, False)
+        if len({leaf.name for leaf in self.leaves}) < len(self.leaves):
+            self._tell_apart()
+
+    def _visit(self, value: Any, name: str, prefix: str, depth: int, held: bool) -> Node:
+        try:
+            opener = self._openers[type(value)]
+        except KeyError:
+            opener = self._openers[type(value)] = opener_for(value)
+        if opener is None:
+            leaf = Leaf(name, value, held)
+            self.leaves.append(leaf)
+            return leaf
+        level = opener(value)
+        self._check_limits(name, level, depth)
+        held = held or level.holder not in (None, NNX)
+        children = []
+        if level.kind is None:
+            children.append(self._visit(level.children[0], name, prefix, depth + 1, held))
+        else:
+            for key, child in zip(level.keys, level.children, strict=True):
+                inner = prefix + (key if type(key) is str else key_text(key))
+                children.append(self._visit(child, inner, inner + "/", depth + 1, held))
+        branch = Branch(name, value, level, children)
+        self.branches.append(branch)
+        return branch
+
+    def _check_limits(self, name: str, level: Level, depth: int) -> None:
+        self._name_bytes += len(name) * len(level.children)
+        if depth >= MAX_DEPTH:
+            raise UnsupportedError(
+                f"{name[:80]}... is nested over {MAX_DEPTH} deep, or contains itself."
+            )
+        if len(self.leaves) + len(self.branches) + len(level.children) > MAX_LEAVES:
+            raise UnsupportedError(f"The tree has over {MAX_LEAVES:,} leaves and containers.")
+        if self._name_bytes > MAX_NAME_BYTES:
+            raise UnsupportedError(f"The names of the leaves take over {MAX_NAME_BYTES:,} bytes.")
+
+    def _tell_apart(self) -> None:
+        """Adds the exact keys to every name that two leaves share, such as `{1: x, "1": y}`.
+
+        All of them get the suffix, so that a template with only one matches none by mistake.
+        """
+        counts = Counter(leaf.name for leaf in self.leaves)
+        taken = set(counts)
+        for path, node in walk(self.root):
+            if isinstance(node, Leaf) and counts[node.name] > 1:
+                name = node.name + "@" + "".join(f"[{plain_key(key)!r}]" for key, _ in path)
+                while name in taken:
+                    name += "@"
+                taken.add(name)
+                node.name = name
+
+
+KeyPath: TypeAlias = tuple[tuple[Any, type], ...]
+"""The keys that lead to a node, each with the kind of container that holds it."""
+
+
+def walk(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
+    """Yields each leaf and each empty container."""
+    if isinstance(node, Leaf) or not node.children:
+        yield path, node
+        return
+    kind = node.level.kind
+    for key, child in zip(node.level.keys, node.children, strict=True):
+        yield from walk(child, path if kind is None else (*path, (key, kind)))
+
+
+def leaves_of(node: Node) -> list[Leaf]:
+    return [each for _, each in walk(node) if isinstance(each, Leaf)]
+
+
+def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of a stored tree, each host's values included."""
+    for leaf in Flat(tree, name).leaves:
+        if type(leaf.value) is HostValues:
+            for host, value in enumerate(leaf.value):
+                yield from named_leaves(value, join(leaf.name, host))
+        else:
+            yield leaf.name, leaf.value
+
+
+def fold(
+    node: Node, on_leaf: Callable[[Leaf], Any], on_branch: Callable[[Branch, list[Any]], Any]
+) -> Any:
+    """Builds a new tree from the leaves up."""
+    if isinstance(node, Leaf):
+        return on_leaf(node)
+    return on_branch(node, [fold(child, on_leaf, on_branch) for child in node.children])
+
+
+def plain_key(key: Any, depth: int = 0) -> Any:
+    """A dict key as it is stored. Raises TypeError for one that cannot be."""
+    if type(key) in SCALAR_TYPES:
+        return key
+    if isinstance(key, tuple) and depth < MAX_DEPTH // 4:
+        return tuple(plain_key(part, depth + 1) for part in key)
+    if isinstance(key, np.generic) and type(key.item()) in SCALAR_TYPES:
+        return key.item()
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int):
+        return int(key)
+    raise TypeError(f"a key of type {type(key).__name__}")
+
+
+def key_text(key: Any) -> str:
+    try:
+        key = plain_key(key)
+        return key if type(key) is str else repr(key)
+    except TypeError:  # A save refuses it, and needs a name to do so.
+        return repr(key)
+    except ValueError as error:
+        raise UnsupportedError("A dict key is a number too long to write.") from error
+
+
+def join(name: str, key: Any) -> str:
+    return f"{name}/{key_text(key)}" if name else key_text(key)
+
+
+def listing(names: list[str], most: int = 20) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(shown, names[:most])) + more
+
+
+def shown(name: str) -> str:
+    """A leaf's name for a message."""
+    if not name:
+        return "the state"
+    return name if name.isprintable() else ascii(name)
+
+
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    """Python's cycle collector takes most of the time when a tree has very many leaves."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

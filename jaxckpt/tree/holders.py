@@ -1,0 +1,70 @@
+"""Objects that hold state, and are restored in place."""
+
+import random
+import sys
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+
+class Holder(NamedTuple):
+    """How to take the state out of one class of objects, and put it back.
+
+    `fixed` is what a checkpoint must share with a fresh object's state. A model's names never
+    change; an optimizer may add entries as it runs; an iterator's state is its own affair.
+    """
+
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+    fixed: Literal["names", "shapes", "nothing"]
+
+
+def _by_methods(getter: str, setter: str, fixed: Literal["names", "shapes", "nothing"]) -> Holder:
+    return Holder(
+        lambda owner: getattr(owner, getter)(),
+        lambda owner, state: getattr(owner, setter)(state),
+        fixed,
+    )
+
+
+def _nnx_state(owner: Any) -> Any:
+    return sys.modules["flax.nnx"].state(owner)
+
+
+def _nnx_update(owner: Any, state: Any) -> None:
+    sys.modules["flax.nnx"].update(owner, state)
+
+
+NNX = Holder(_nnx_state, _nnx_update, "names")
+_NUMPY_GENERATOR = Holder(
+    lambda owner: owner.bit_generator.state,
+    lambda owner, state: setattr(owner.bit_generator, "state", state),
+    "nothing",
+)
+_BIT_GENERATOR = Holder(
+    lambda owner: owner.state, lambda owner, state: setattr(owner, "state", state), "nothing"
+)
+
+
+def holder_of(kind: type) -> Holder | None:
+    def has(*methods: str) -> bool:
+        return all(callable(getattr(kind, method, None)) for method in methods)
+
+    nnx = sys.modules.get("flax.nnx")
+    if nnx and issubclass(kind, nnx.Pytree):
+        return NNX
+    if issubclass(kind, np.random.Generator):
+        return _NUMPY_GENERATOR
+    if issubclass(kind, np.random.BitGenerator):
+        return _BIT_GENERATOR
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return _by_methods("getstate", "setstate", "nothing")
+    if has("state_dict", "load_state_dict"):
+        is_model = has("named_parameters")
+        return _by_methods("state_dict", "load_state_dict", "names" if is_model else "shapes")
+    if has("get_state", "set_state"):
+        return _by_methods("get_state", "set_state", "nothing")
+    if has("to_dict", "load_dict"):
+        return _by_methods("to_dict", "load_dict", "nothing")
+    return None
