@@ -82,4 +82,4 @@ def _to_uint8(array: NDArray[Any], low: int, high: int) -> NDArray[np.uint8]:
     if array.dtype == np.uint8:
         return array
     clipped = np.clip(np.nan_to_num(array, nan=low), low, high)
-    return np.round((clipped - low) * (255 / (high - low))).astype(np.uint8)
+    return np.asarray(np.round((clipped - low) * (255 / (high - low))), np.uint8)
