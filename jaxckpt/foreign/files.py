@@ -17,6 +17,7 @@ from jaxckpt.foreign.torch_files import archive_name, parse_torch_legacy, parse_
 from jaxckpt.foreign.trees import nested, read_json
 from jaxckpt.foreign.zips import zip_members
 from jaxckpt.storage import Location, Source
+from jaxckpt.tree.flatten import collection_paused
 
 _DESCRIPTIONS = {
     "safetensors": "safetensors file",
@@ -63,7 +64,7 @@ def open_file(location: Location, *, allow_pickle: bool = False) -> FileReader:
 
 
 def read_source(source: Source, *, allow_pickle: bool = False, as_part: bool = False) -> FileReader:
-    """`as_part` is for a file that an index names: it keeps its keys whole."""
+    """`as_part` is for a file that an index names, which must not be an index in its turn."""
     location, span = source.location, Span.of(source)
     head = span.head(sniffing.HEAD_SIZE)
     kind = sniffing.sniff(head)
@@ -74,11 +75,11 @@ def read_source(source: Source, *, allow_pickle: bool = False, as_part: bool = F
     def reader(name: str, tree: Any, cls: type[FileReader] = FileReader) -> FileReader:
         return cls(location, name, tree, source.size, step)
 
-    with explained(location, _DESCRIPTIONS[kind]):
+    with explained(location, _DESCRIPTIONS[kind]), collection_paused():
         match kind:
             case "safetensors":
                 arrays, metadata = parse_safetensors(span)
-                result = reader("safetensors", arrays if as_part else nested(arrays))
+                result = reader("safetensors", arrays)
                 result.metadata = metadata
                 return result
             case "zip":
@@ -142,9 +143,10 @@ def _read_index(span: Span, head: bytes) -> FileReader:
             size += source.size
         values[name] = _entry(parts[file_name], name)
     format_name = next((part.format_name for part in parts.values()), "safetensors")
-    reader = FileReader(location, format_name, nested(values), size, None)
-    if isinstance(rest.get("metadata"), dict):
-        reader.metadata = rest["metadata"]
+    tree = nested(values) if format_name == "msgpack" else values
+    reader = FileReader(location, format_name, tree, size, None)
+    if isinstance(metadata := rest.get("metadata"), dict):
+        reader.metadata = metadata
     return reader
 
 

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 from jaxckpt.foreign import orbax
 from jaxckpt.foreign.names import Verdict, is_temporary, judge_file, step_in
+from jaxckpt.format.names import MANIFEST, is_payload
 from jaxckpt.storage import Entry, Location
 
-_OUR_NAMES = re.compile(r"(arrays|sharded|objects)-[0-9a-f]{8,}\b.*|manifest\.json")
 _MODEL_STATES = re.compile(r".*model_states\.pt")
 _MODEL_FILES = re.compile(
     r"(model|diffusion_pytorch_model|adapter_model)\.safetensors|"
@@ -30,7 +30,7 @@ def model_states(entries: Sequence[Entry]) -> list[str]:
 
 
 def layout_of(folder: Location, entries: Sequence[Entry]) -> Layout | None:
-    if any(_OUR_NAMES.fullmatch(entry.name) for entry in entries):
+    if any(entry.name == MANIFEST or is_payload(entry.name) for entry in entries):
         return None
     if any(entry.name in (orbax.STEP_METADATA, "_METADATA") for entry in entries):
         return Layout("orbax", folder, entries)

@@ -92,7 +92,9 @@ def judge_file(name: str) -> Verdict:
 
 
 def _only_progress(words: list[str]) -> bool:
-    return bool(_PROGRESS & set(words)) and set(words) <= _PROGRESS | _LIKELY_ENDINGS | {"global"}
+    """As in `step_10.npz` and `10.pkl`. But `10.npz` is as often a part of a dataset."""
+    is_bare = set(words) <= _PROGRESS | _LIKELY_ENDINGS | {"global"}
+    return is_bare and bool(set(words) & (_PROGRESS | {"pkl", "pickle", "dill"}))
 
 
 def precedence(name: str) -> int:

@@ -15,7 +15,6 @@ from jaxckpt.foreign.pickles.machine import Machine
 from jaxckpt.foreign.pickles.rules import to_tree
 from jaxckpt.foreign.problems import Refusal
 from jaxckpt.foreign.spans import Cursor, MemorySource, Span
-from jaxckpt.foreign.trees import nested
 from jaxckpt.foreign.zips import Member
 from jaxckpt.storage import Location
 from jaxckpt.tree.stored import StoredArray
@@ -45,7 +44,7 @@ def parse_npz(location: Location, members: Mapping[str, Member]) -> dict[str, An
     for name, member in members.items():
         key = name.removesuffix(".npy")
         flat[name if key in members else key] = _member_value(location, member)
-    return nested(flat)
+    return flat
 
 
 def parse_npy(span: Span) -> Any:

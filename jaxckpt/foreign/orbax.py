@@ -5,7 +5,7 @@ file named `checkpoint` (before 0.3), or in both.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from jaxckpt import limits
@@ -32,6 +32,10 @@ _MAX_ITEMS = 64
 def is_item(folder: Location, entries: Sequence[Entry]) -> bool:
     files = {entry.name for entry in entries if not entry.is_folder}
     if files & {"_METADATA", "manifest.ocdbt", "_sharding"}:
+        return True
+    inner = [entry.name for entry in entries if entry.is_folder]
+    # An old item that has lost its description is damaged, and must not pass for no checkpoint.
+    if folder.name == "default" and inner and (folder / inner[0] / ".zarray").size() is not None:
         return True
     if "checkpoint" not in files:
         return False
@@ -99,14 +103,23 @@ def _json(file: Location) -> Any:
     return None if file.size() is None else read_json(Span.of(ClosedSource(file)))
 
 
-def _item_value(folder: Location) -> Any:
+def _item_value(folder: Location, *, is_inner: bool = False) -> Any:
     entries = folder.entries()
     if is_item(folder, entries):
         return _Item(folder, entries).tree()
     files = [entry.name for entry in entries if not entry.is_folder and entry.name != _COMMITTED]
+    inner = sorted(entry.name for entry in entries if entry.is_folder)
     if len(files) == 1 and (files[0] in ("metadata", "metrics") or files[0].endswith(".json")):
         return _json(folder / files[0])
-    if "checkpoint" in files or any(entry.is_folder for entry in entries) or not files:
+    if inner and not files and not is_inner:  # An item may be made of items, as a PRNG key is.
+        parts = {name: _item_value(folder / name, is_inner=True) for name in inner}
+        match parts:
+            case {"jax_random_key": StoredArray() as key, "jax_random_key_metadata": about}:
+                if about == {"typed": True} and key.dtype == "uint32" and key.shape[-1:] == (2,):
+                    key.key_impl = "threefry2x32"
+                return key
+        return parts
+    if inner or not files or {"checkpoint", ".zarray", "zarr.json"} & set(files):
         raise CorruptError(f"{folder} is a damaged Orbax item: nothing in it describes its tree.")
     return Opaque(f"Orbax item of the files {', '.join(sorted(files)[:5])}")
 
@@ -122,6 +135,13 @@ class _Item:
         self._dense = False
 
     def tree(self) -> Any:
+        match self._written_tree():
+            case {"checkpoint": StoredArray() as array, **rest} if not rest:  # From `ArraySave`.
+                return array
+            case tree:
+                return tree
+
+    def _written_tree(self) -> Any:
         match _json(self._folder / "_METADATA"):
             case None if "checkpoint" in self._names and "_METADATA" not in self._names:
                 return self._aggregate(self._resolve)
@@ -138,7 +158,7 @@ class _Item:
         if not found:
             return text
         is_text = isinstance(self._strings, dict) and found[2] in self._strings
-        return self._leaf(found[2], "string" if is_text else "jax.Array")
+        return self._leaf(found[2], "string" if is_text else "np.ndarray")
 
     def _described(self, entries: list[Any]) -> Any:
         if len(entries) > limits.MAX_LEAVES:
@@ -168,8 +188,9 @@ class _Item:
         array_kind: ArrayKind = "jax" if kind == "jax.Array" else "numpy"
         array = zarr_array(self._store, name, array_kind, dense=self._dense)
         if kind == "scalar" and not array.shape:
-            # A Python number and a NumPy scalar are stored alike. Orbax returns the former.
-            return array.source().item()
+            if array.dtype.name in ("bool", "int64", "float64", "complex128"):
+                return array.source().item()
+            array.kind = "scalar"
         if name in self._key_impls and array.dtype == "uint32" and array.shape:
             array.key_impl = self._key_impls[name]
         return array
@@ -203,13 +224,17 @@ def _look_up(node: Any, keys: list[str]) -> Any:
     for key in keys:
         if isinstance(node, dict) and key in node:
             node = node[key]
-        elif (isinstance(node, dict) and key.isdecimal() and int(key) in node) or (
-            isinstance(node, list | tuple) and key.isdecimal() and int(key) < len(node)
-        ):
+        elif key.isdecimal() and int(key) in _keys(node):
             node = node[int(key)]
         else:
             raise ValueError(f"its value {'.'.join(keys)!r:.200} is missing")
     return node
+
+
+def _keys(node: Any) -> Container[Any]:
+    if isinstance(node, list | tuple):
+        return range(len(node))
+    return node if isinstance(node, dict) else ()
 
 
 class _Branch(dict[str, Any]):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jaxckpt import limits
 from jaxckpt.foreign.problems import Refusal, too_deep, too_long, too_many
 from jaxckpt.foreign.spans import Span
+from jaxckpt.tree.flatten import key_text
 from jaxckpt.tree.stored import Fields, StoredArray
 
 MAX_EXPANSION = 2048
@@ -78,7 +79,7 @@ def settle(tree: Any, file_bytes: int | None) -> Settled:
             path.append(key)
             marked = not within_optional and isinstance(node, ObjectFields) and is_static(child)
             if marked:
-                optional.add("/".join(map(str, path)))
+                optional.add("/".join(map(key_text, path)))
             children.append(copy(child, within_optional or marked))
             path.pop()
         if isinstance(node, dict):
@@ -86,10 +87,6 @@ def settle(tree: Any, file_bytes: int | None) -> Settled:
         return tuple(children) if isinstance(node, tuple) else children
 
     return Settled(copy(tree, False), optional)
-
-
-def holds_arrays(tree: Any) -> bool:
-    return _measure(tree, 0, {}).has_arrays
 
 
 def _children(node: Any) -> Iterable[tuple[Any, Any]]:

@@ -55,7 +55,8 @@ def _dtype(converter: Converter, node: Any, parts_left: list[int] | None = None)
                     return np.dtype(object)
                 if all(type(offset) is int for offset in offsets):
                     layout: Any = {"names": names, "formats": formats, "offsets": offsets}
-                    return np.dtype(layout | {"itemsize": itemsize})
+                    record: DType = np.dtype(layout | {"itemsize": itemsize})
+                    return record
                 raise ValueError("a dtype is unreadable")
             case (*_, (_, (unit, int(count), *_))) if code in ("M8", "m8"):
                 name = Payload.of(unit).read_bytes().decode()

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from jaxckpt.foreign.pickles.nodes import Call, Global, named_entries
 
 _MAX_BASES = 8
-_DILL_BUILTINS = {"SimpleNamespace": "types", "MappingProxyType": "types", "PartialType": "types"}
 
 
 class ClassInfo(NamedTuple):
@@ -43,8 +42,6 @@ class Classes:
         match node:
             case Call(Global(name="_create_namedtuple"), (str(name), fields, module, *_)):
                 return ClassInfo(_path(module, name), (), _names(fields))
-            case Call(Global(name="_load_type" | "_builtin_type"), (str(name),)):
-                return ClassInfo(_path(_DILL_BUILTINS.get(name, "builtins"), name))
             case Call(
                 Global(name="_create_type" | "_make_skeleton_class"),
                 (_, str(name), tuple(bases), body, *_),

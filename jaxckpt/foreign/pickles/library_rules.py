@@ -1,6 +1,7 @@
 """Rules for the standard library's types, and for the mappings of Flax and Haiku."""
 
 import datetime
+import re
 from typing import Any
 
 from jaxckpt.foreign.arrays import dtype_named, packed_array
@@ -14,10 +15,11 @@ WRAPPED_IN = {
     "_fields": ("ConfigDict",),
     "_configdict": ("FrozenConfigDict",),
     "_value": ("FieldReference",),
-    "data": ("UserDict", "UserList", "UserString"),
+    "data": ("UserDict", "IterableUserDict", "UserList", "UserString"),
 }
 """Classes that only wrap a value, by the attribute that holds it."""
 
+_RANGE = re.compile(r"range\((-?[0-9]{1,99}), (-?[0-9]{1,99})(?:, (-?[0-9]{1,99}))?\)")
 _ARRAY_FORMATS = "u1 i1 <u2 >u2 <i2 >i2 <u4 >u4 <i4 >i4 <u8 >u8 <i8 >i8 <f4 >f4 <f8 >f8".split()  # noqa: SIM905
 
 
@@ -44,6 +46,14 @@ def _mapping(converter: Converter, call: Call) -> Any:
 def _ordered_dict(converter: Converter, call: Call) -> Any:
     # Its attributes are no part of its value: a state_dict has `_metadata` there.
     return _mapping(converter, call) if call.args else converter.mapping(call.pairs or [])
+
+
+def _chain(converter: Converter, call: Call) -> Any:
+    match converter.convert(call.state):
+        case {"maps": list(maps)} if all(isinstance(each, dict) for each in maps):
+            converter.spend(sum(map(len, maps)))
+            return {key: value for each in maps[::-1] for key, value in each.items()}
+    return NotImplemented
 
 
 def _sequence(converter: Converter, call: Call) -> Any:
@@ -87,6 +97,14 @@ def _with_names(*names: str) -> Rule:
         return Fields(zip(names, converter.each(call.args), strict=True))
 
     return rule
+
+
+def _dill_range(converter: Converter, call: Call) -> Any:
+    """dill stores a range as the text to evaluate."""
+    match call.args:
+        case (str(text),) if found := _RANGE.fullmatch(text):
+            return Fields(start=int(found[1]), stop=int(found[2]), step=int(found[3] or 1))
+    return NotImplemented
 
 
 def _as_text(converter: Converter, call: Call) -> Any:
@@ -135,7 +153,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(
         [
             "builtins.dict",
-            "builtins.DictProxyType",
+            "types.DictProxyType",
             "collections.Counter",
             "types.MappingProxyType",
             "flax.core.frozen_dict.FrozenDict",
@@ -154,6 +172,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["builtins.set", "builtins.frozenset"], _set),
     **dict.fromkeys(["builtins.bytes", "builtins.bytearray", "_codecs.encode"], _bytes),
     "builtins.complex": _complex,
+    "dill._dill._eval_repr": _dill_range,
+    "collections.ChainMap": _chain,
     **dict.fromkeys(
         ["builtins.range", "builtins.xrange", "builtins.slice"],
         _with_names("start", "stop", "step"),

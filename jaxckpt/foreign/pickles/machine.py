@@ -65,7 +65,7 @@ class Machine:
         line = self.cursor.line()
         return (line.removesuffix(b"\r") if self.crlf else line).decode("raw-unicode-escape")
 
-    def quoted_line(self) -> str | bytes:
+    def quoted_line(self) -> Any:
         line = self.line()
         if len(line) < 2 or line[0] != line[-1] or line[0] not in b"'\"":
             raise ValueError("a string is not quoted")
@@ -177,20 +177,27 @@ def _global(module: Any, name: Any) -> Global:
     return Global(module, name)
 
 
-def _call(function: Any, args: Any, is_new: bool = False) -> Call:
+def _call(function: Any, args: Any, *, is_new: bool = False) -> Call | Global:
     if not isinstance(args, tuple):
         raise ValueError("it calls something without arguments")
     match function, args:
         # cloudpickle fills in a class that it stores by value through a call.
         case Global(name="_class_setstate"), (Call() as target, state):
             target.state = state
+        # Before 0.3.5, dill spelled a function that is written in C as an attribute of its module.
+        case Global(name="_import_module"), (str(module), *_):
+            return _global(module, "")
+        case Global(name="_get_attr" | "getattr"), (Global(module, ""), str(name)):
+            return _global(module, name)
+        case Global(name="_load_type" | "_builtin_type"), (str(name),):
+            return _global("types" if name[:1].isupper() else "builtins", name)
     return Call(function, args, is_new)
 
 
-def _new_with_keywords(machine: Machine) -> Call:
+def _new_with_keywords(machine: Machine) -> Call | Global:
     function, args, keywords = machine.last(3)
-    call = _call(function, args, True)
-    if isinstance(keywords, Dict) and keywords.pairs:
+    call = _call(function, args, is_new=True)
+    if isinstance(call, Call) and isinstance(keywords, Dict) and keywords.pairs:
         call.state = keywords
     return call
 
@@ -257,7 +264,7 @@ _VALUES = _by_opcode(
         pickle.EXT2: lambda m: _extension(m, _U16),
         pickle.EXT4: lambda m: _extension(m, _I32),
         pickle.REDUCE: lambda m: _call(*m.last(2)),
-        pickle.NEWOBJ: lambda m: _call(*m.last(2), True),
+        pickle.NEWOBJ: lambda m: _call(*m.last(2), is_new=True),
         pickle.NEWOBJ_EX: _new_with_keywords,
         pickle.INST: lambda m: _old_instance([_global_lines(m), *m.to_mark()]),
         pickle.OBJ: lambda m: _old_instance(m.to_mark()),

@@ -13,6 +13,8 @@ _RENAMED = {
     "copy_reg": "copyreg",
     "dill.dill": "dill._dill",
     "numpy.core.multiarray": "numpy._core.multiarray",
+    "numpy.core._multiarray_umath": "numpy._core.multiarray",
+    "numpy._core._multiarray_umath": "numpy._core.multiarray",
     "numpy.core.numeric": "numpy._core.numeric",
     "cloudpickle.cloudpickle_fast": "cloudpickle.cloudpickle",
     "pathlib._local": "pathlib",
@@ -21,14 +23,14 @@ _RENAMED = {
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Global:
-    """A name that the pickle would import."""
+    """A name that the pickle would import. With an empty `name`, the module itself."""
 
     module: str
     name: str
     path: str = ""
 
     def __post_init__(self) -> None:
-        self.path = f"{_RENAMED.get(self.module, self.module)}.{self.name}"
+        self.path = f"{_RENAMED.get(self.module, self.module)}.{self.name}".rstrip(".")
 
 
 @dataclasses.dataclass(slots=True, eq=False)

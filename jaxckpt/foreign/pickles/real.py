@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 _OLD_ARRAYS = ("_reconstruct_array", "reconstruct_device_array")
-_STANDARD_STEPS: dict[int, Any] = pickle._Unpickler.dispatch  # type: ignore[attr-defined]
+_STANDARD_STEPS: dict[int, Any] = pickle._Unpickler.dispatch
 
 
 def unpickle(stream: BinaryIO) -> Any:

@@ -25,10 +25,12 @@ _CODE = (
     "builtins.property",
     "builtins.staticmethod",
     "builtins.classmethod",
-    "builtins.MethodType",
     "builtins.method",
     "types.MethodType",
     "types.PartialType",
+    "types.CodeType",
+    "types.FunctionType",
+    "types.CellType",
     "jaxlib.",
 )
 """Calls that make functions, methods, classes and modules, whose fields are of no use."""
@@ -46,8 +48,7 @@ def parse_pickle(span: Span) -> Any:
     """The tree of a pickle, or a list of them where `dump` was called several times."""
     cursor = Cursor(span)
     graphs = [Machine(cursor).run()]
-    start = span.head(2)
-    while cursor.remaining and (cursor.peek(2) == start or cursor.peek(1) in b"(}]c"):
+    while cursor.peek(16).strip(b"\0 \r\n"):
         graphs.append(Machine(cursor).run())
     return Converter(_rules_for(span), _stand_in).convert(graphs if len(graphs) > 1 else graphs[0])
 

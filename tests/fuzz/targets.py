@@ -1,0 +1,175 @@
+"""What the fuzzer runs. The first byte of an input picks the target, and the rest is its data."""
+
+import contextlib
+import io
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization
+
+import jaxckpt
+from jaxckpt import foreign
+from jaxckpt.errors import CheckpointError
+from jaxckpt.foreign.files import read_source
+from jaxckpt.foreign.spans import MemorySource
+from jaxckpt.format import manifest
+from jaxckpt.format.reader import Request
+from jaxckpt.format.step_reader import StepReader
+from jaxckpt.storage import locate
+from jaxckpt.tree.flatten import Flat
+from jaxckpt.tree.stored import StoredArray
+from tests.foreign import examples
+from tests.foreign.reading import CORPUS, SAMPLES, leaves
+
+_MOST_BYTES = 1 << 24
+"""Of the arrays that are read. The limits allow more, which would only slow the fuzzer."""
+
+
+class Target(NamedTuple):
+    letter: bytes
+    run: Callable
+    seeds: Callable
+
+
+def run(data, scratch):
+    for target in TARGETS.values():
+        if data[:1] == target.letter:
+            with contextlib.suppress(CheckpointError):
+                target.run(data[1:], scratch)
+
+
+def seeds(names):
+    return [TARGETS[name].letter + seed for name in names for seed in TARGETS[name].seeds()]
+
+
+def _read_all(reader):
+    if reader is None:
+        return
+    with reader:
+        Flat(reader.tree)
+        arrays = [leaf for _, leaf in leaves(reader.tree) if isinstance(leaf, StoredArray)]
+        if sum(array.nbytes for array in arrays) <= _MOST_BYTES:
+            reader.threads = 1
+            for number, values in reader.read([Request(array) for array in arrays[:200]]):
+                assert (values.shape, values.dtype) == (arrays[number].shape, arrays[number].dtype)
+                assert values.flags.writeable and not values.dtype.hasobject
+
+
+def _file(data, scratch):
+    _read_all(read_source(MemorySource(locate(scratch / "none" / "file"), data)))
+
+
+def _pickle_seeds():
+    files = [
+        *SAMPLES.glob("jax*/*.pkl"),
+        *SAMPLES.glob("jax*/by_value*"),
+        *SAMPLES.glob("python2/*"),
+    ]
+    files += [*SAMPLES.glob("torch/*legacy.pt"), SAMPLES / "torch/plain.pkl"]
+    return [path.read_bytes() for path in sorted(files)] + examples.small_pickles()
+
+
+def _other_seeds():
+    arrays = {"a": np.arange(3), "b": np.ones((2, 3), "f2").T, "c": np.zeros(2, "i1,>f4")}
+    plain, compressed, single = io.BytesIO(), io.BytesIO(), io.BytesIO()
+    np.savez(plain, **arrays, objects={"x": np.arange(2)})
+    np.savez_compressed(compressed, **arrays)
+    np.save(single, arrays["c"])
+    chunked = {"__msgpack_chunked_array__": True, "shape": {"0": 3}, "chunks": {"0": arrays["a"]}}
+    files = [CORPUS / "flax-msgpack/checkpoint_2", SAMPLES / "torch/newer_dtypes.pt"]
+    files += [CORPUS / "deepspeed-expected/epoch=0-step=4-ema.safetensors"]
+    return [
+        *(buffer.getvalue() for buffer in (plain, compressed, single)),
+        serialization.msgpack_serialize({"a": chunked, "b": [1j, np.int8(1), b"x", -1.5, None]}),
+        *(path.read_bytes() for path in files),
+    ]
+
+
+def _torch_pickle(data, scratch):
+    """The data is the pickle of a PyTorch file, which is zipped here so that its CRC is right."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("a/data.pkl", data)
+        for key in range(16):
+            archive.writestr(f"a/data/{key}", bytes(range(256)))
+    _file(buffer.getvalue(), scratch)
+
+
+def _torch_seeds():
+    for name in ("zip", "newer_dtypes", "unusual", "module"):
+        with zipfile.ZipFile(SAMPLES / f"torch/{name}.pt") as archive:
+            yield archive.read(f"{name}/data.pkl")
+
+
+def _safetensors_header(data, scratch):
+    _file(len(data).to_bytes(8, "little") + data + bytes(12), scratch)
+
+
+def _header_seeds():
+    return [
+        b'{"__metadata__":{"a":"b"},"x":{"dtype":"F32","shape":[1,2],"data_offsets":[0,8]},'
+        b'"y":{"dtype":"BF16","shape":[2],"data_offsets":[8,12]}}'
+    ]
+
+
+def _file_in_folder(letter, original, name):
+    """The data replaces one file of a checkpoint that is a folder."""
+
+    def run_target(data, scratch):
+        folder = scratch / letter.hex()
+        if not folder.exists():
+            shutil.copytree(original, folder)
+        (folder / name).write_bytes(data)
+        foreign.find_any(locate(folder))
+        _read_all(foreign.open_checkpoint(locate(folder)))
+
+    return Target(letter, run_target, lambda: [(original / name).read_bytes()])
+
+
+def _write_our_step(folder):
+    """Returns its manifest without the checksum. The token is fixed, so findings run again."""
+    state = {**examples.UNCHANGED, "key": jax.random.key(0), "pair": examples.Pair(1, jnp.ones(2))}
+    jaxckpt.save(folder, state, metadata={"note": [1, "a"]})
+    sealed = (folder / "manifest.json").read_bytes()
+    token = manifest.loads(sealed, folder).token
+    for file in list(folder.iterdir()):
+        file.rename(folder / file.name.replace(token, "0" * len(token)))
+    return b"{" + sealed.partition(b",")[2].replace(token.encode(), b"0" * len(token))
+
+
+def _manifest(data, scratch):
+    """The data is a manifest without its checksum, which is added here."""
+    if not (scratch / "step").exists():
+        _write_our_step(scratch / "step")
+    parsed = manifest.loads(manifest.seal(data), "the manifest")
+    _read_all(StepReader(locate(scratch / "step"), parsed))
+
+
+def _manifest_seeds():
+    with tempfile.TemporaryDirectory() as scratch:
+        return [_write_our_step(Path(scratch) / "step")]
+
+
+_OLD_ORBAX, _ZARR3 = CORPUS / "orbax-0.2.3/3/default", SAMPLES / "jax0.4.35/zarr3_item"
+TARGETS = {
+    "manifest": Target(b"m", _manifest, _manifest_seeds),
+    "pickle": Target(b"p", _file, _pickle_seeds),
+    "torch": Target(b"t", _torch_pickle, _torch_seeds),
+    "other-files": Target(b"f", _file, _other_seeds),
+    "safetensors": Target(b"s", _safetensors_header, _header_seeds),
+    "index": _file_in_folder(b"i", SAMPLES / "torch/sharded", "pytorch_model.bin.index.json"),
+    "orbax-metadata": _file_in_folder(b"o", _ZARR3, "_METADATA"),
+    "orbax-step": _file_in_folder(
+        b"c", SAMPLES / "jax0.4.35/manager/step_7", "_CHECKPOINT_METADATA"
+    ),
+    "orbax-msgpack": _file_in_folder(b"k", _OLD_ORBAX, "checkpoint"),
+    "zarr2": _file_in_folder(b"2", _OLD_ORBAX, "embedding/.zarray"),
+    "zarr3": _file_in_folder(b"3", _ZARR3, "host/zarr.json"),
+}
