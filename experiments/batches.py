@@ -28,14 +28,15 @@ class Batches:
     def at(self, step: int) -> NDArray[Any]:
         """This host's part of the batch after `step` updates: `(local devices, rows, ...)`."""
         count = len(self._data)
-        positions = step * self._batch_size + np.arange(self._batch_size)
-        positions = positions.reshape(jax.process_count(), jax.local_device_count(), -1)
+        shape = (jax.process_count(), jax.local_device_count(), -1)
+        positions = step * self._batch_size + np.arange(self._batch_size).reshape(shape)
         epochs, offsets = np.divmod(positions[jax.process_index()], count)
         rows = np.empty_like(offsets)
         for epoch in np.unique(epochs):
             within = epochs == epoch
             rows[within] = _order(self._seed, int(epoch), count)[offsets[within]]
-        return self._data[rows]
+        batch: NDArray[Any] = self._data[rows]
+        return batch
 
     def epoch(self, step: int) -> int:
         """How many passes over the data `step` updates have finished."""

@@ -100,7 +100,7 @@ class GAN(runner.Experiment[GANState]):
         shape = (-(-count // 128), 128, self.config.latent_size)
         latents = np.random.default_rng(0).standard_normal(shape, np.float32)
         images = np.concatenate([self.generate(params, z) for z in latents])[:count]
-        return np.clip(images / 2 + 0.5, 0, 1)
+        return np.asarray(images / 2 + 0.5).clip(0, 1)
 
     def _update(
         self, state: GANState, pixels: jax.Array, counters: jax.Array

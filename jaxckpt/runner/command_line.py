@@ -25,7 +25,7 @@ _CONFIG_HELP = (
 
 
 def parse_command_line(kind: type[Experiment[Any]], argv: Sequence[str]) -> None:
-    """Defines the flags and parses them into absl's `FLAGS`. Any fault is a `UsageError`."""
+    """Parses into absl's `FLAGS`, after `define_flags`. Any fault is a `UsageError`."""
     config = kind.default_config()
     args = expand_flagfiles(argv[1:])
     args = _apply_config_files(config, args)
@@ -35,11 +35,10 @@ def parse_command_line(kind: type[Experiment[Any]], argv: Sequence[str]) -> None
             check_field(config, override[1], override[0])
     argv = [argv[0], *args]
     try:
-        _define_flags(kind)
         config_flags.DEFINE_config_dict("config", config, _CONFIG_HELP, sys_argv=argv)
         FLAGS.register_key_flag_for_module(sys.argv[0], FLAGS["config"])
         left_over = FLAGS(argv)[1:]
-        FLAGS.tracker = [name.strip() for names in FLAGS.tracker for name in names.split(",")]
+        FLAGS["tracker"].value = [name.strip() for name in ",".join(FLAGS.tracker).split(",")]
         check_names(FLAGS.tracker)
     except (flags.Error, ValueError, TypeError, LookupError) as error:
         raise UsageError(str(error)) from error
@@ -48,7 +47,8 @@ def parse_command_line(kind: type[Experiment[Any]], argv: Sequence[str]) -> None
     _check_job_flags()
 
 
-def _define_flags(kind: type[Experiment[Any]]) -> None:
+def define_flags(kind: type[Experiment[Any]]) -> None:
+    """All but `--config`, whose overrides depend on the command line."""
     define_checkpoint_flags()
     flags.DEFINE_enum(
         "mode", "train", ["train", "eval"], "Train, or follow the run and evaluate each step."

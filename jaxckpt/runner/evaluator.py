@@ -81,7 +81,7 @@ class _Evaluator:
         while not self._run.preempted():
             step, is_over = self._hosts.from_host_0("look for a new step", look)
             if step is not None or is_over:
-                return step
+                return None if is_over else int(step)
             # Listing a bucket costs money.
             time.sleep(0.2 if self._folder.local_path else 2)
         raise Interrupted

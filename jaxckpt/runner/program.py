@@ -12,7 +12,7 @@ import jax
 from absl import app, flags
 
 from jaxckpt.errors import CheckpointError, Preempted
-from jaxckpt.runner.command_line import parse_command_line
+from jaxckpt.runner.command_line import define_flags, parse_command_line
 from jaxckpt.runner.console import printable, quiet_logs
 from jaxckpt.runner.evaluator import evaluate_run
 from jaxckpt.runner.experiment import Experiment
@@ -38,7 +38,8 @@ def main(experiment: type[Experiment[Any]], argv: Sequence[str] | None = None) -
             _fail(" ".join(str(error).split()), _USAGE_STATUS)
         return args[:1]
 
-    app.run(lambda _: _run(experiment), None if argv is None else list(argv), parse)
+    define_flags(experiment)
+    app.run(lambda _: _run(experiment), None if argv is None else list(argv), flags_parser=parse)
 
 
 def _run(kind: type[Experiment[Any]]) -> None:

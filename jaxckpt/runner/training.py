@@ -65,7 +65,7 @@ class _Trainer:
             FLAGS.tracker, FLAGS.checkpoint_dir, step=self._step, config=self._settings
         ) as trackers:
             if owes_evaluation:
-                self._finish_step({}, trackers, with_evaluation=True)
+                self._finish_step({}, trackers, with_evaluation=True, is_saved=True)
             self._loop(trackers)
         return True
 
@@ -107,7 +107,11 @@ class _Trainer:
                 self._finish_step(metrics, trackers, _is_due(self._step, eval_every, last))
 
     def _finish_step(
-        self, metrics: Mapping[str, Any], trackers: TrackerGroup, with_evaluation: bool
+        self,
+        metrics: Mapping[str, Any],
+        trackers: TrackerGroup,
+        with_evaluation: bool,
+        is_saved: bool = False,
     ) -> None:
         checkpointer, step, state = self._checkpointer, self._step, self._state
         scores: dict[str, float] = {}
@@ -131,7 +135,8 @@ class _Trainer:
         if not (is_last or cut_short or (scores and self._experiment.best_metric)):
             checkpointer.maybe_save(step, state, metrics=_OnDemand(before_save), metadata=metadata)
             return
-        checkpointer.save(step, state, metrics=before_save(), metadata=metadata)
+        # A saved step can differ from the state restored from it, on another number of hosts.
+        checkpointer.save(step, state, metrics=before_save(), metadata=metadata, overwrite=is_saved)
         if cut_short or (checkpointer.preempted() and not is_last):
             checkpointer.wait()
             say(f"Stopping on a signal. Step {step} is saved in {self._folder}.")

@@ -46,3 +46,12 @@ def test_a_killed_and_preempted_gan_ends_with_the_bits_of_an_uninterrupted_one(
     assert read_points(stopped)[-1]["step"] == last
     grids = [Image.open(run / f"images/samples_{last:08d}.png") for run in (stopped, straight)]
     assert grids[0].mode == "RGB" and grids[0].tobytes() == grids[1].tobytes()
+
+
+def test_the_pod_demo_preempts_one_process_and_ends_with_the_same_bits(tmp_path, env, flags):
+    options = ["--pod", "--max_steps=600", f"--output_dir={tmp_path}", "--", *flags]
+    output = jobs.run("experiments.demo", [*options, "--eval_interval=600"], env)
+    assert "Sent SIGTERM to process 1" in output and "have the same bits" in output
+    assert re.search(r"resumed from step \d+ .* on 4 cpu devices of 2 hosts", output)
+    (folder,) = tmp_path.glob("demo-*")
+    jobs.assert_same_state(folder / "straight", folder / "interrupted")

@@ -50,6 +50,7 @@ class Job:
             stderr=subprocess.STDOUT,
             env=os.environ | (env or {}),
             cwd=ROOT,
+            start_new_session=True,
         )
         self._final_output = None
 
@@ -80,7 +81,8 @@ class Job:
         return self
 
     def __exit__(self, *exception):
-        self.process.kill()
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)  # with the processes that it started
         self.process.wait()
         self._final_output = self.output
         self._log.close()

@@ -8,7 +8,7 @@ from absl.app import UsageError
 
 import jaxckpt
 from jaxckpt import runner
-from jaxckpt.runner.command_line import parse_command_line
+from jaxckpt.runner.command_line import define_flags, parse_command_line
 from tests.runner import jobs
 from tests.runner.toy import Toy
 
@@ -16,6 +16,7 @@ from tests.runner.toy import Toy
 @pytest.fixture
 def parse():
     before = set(flags.FLAGS)
+    define_flags(Toy)
     yield lambda *args: parse_command_line(Toy, ["toy", "--checkpoint_dir=run", *args])
     for name in set(flags.FLAGS) - before:
         delattr(flags.FLAGS, name)
