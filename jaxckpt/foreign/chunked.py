@@ -138,7 +138,7 @@ class _Zarr:
         size = math.prod(shape) * self.dtype.itemsize
         values = as_array(allocate(size, alignment=DEVICE_ALIGNMENT), self.dtype, shape)
         for key, data, part in chunks:
-            values[region_index(part, region)] = self._decode(key, data, part)
+            self._decode(key, data, part, values[region_index(part, region)])
         return values
 
     def _chunks(self, region: Region) -> list[tuple[str, Span | None, Region]]:
@@ -166,7 +166,7 @@ class _Zarr:
             chunks.append((key, data, part))
         return chunks
 
-    def _decode(self, key: str, data: Span | None, part: Region) -> Any:
+    def _decode(self, key: str, data: Span | None, part: Region, into: Array) -> None:
         tensorstore = _tensorstore()
         memory = tensorstore.KvStore.open({"driver": "memory"}).result()
         memory[self.metadata_key] = self.metadata
@@ -175,7 +175,8 @@ class _Zarr:
         driver = "zarr" if self.metadata_key == ".zarray" else "zarr3"
         with _decoding(self.name):
             array = tensorstore.open({"driver": driver}, kvstore=memory, read=True).result()
-            return array[region_index(part)].read().result()
+            target = tensorstore.array(into, copy=False, write=True)
+            target.write(array[region_index(part)].translate_to[0] if part else array).result()
 
 
 def zarr_array(store: Store, name: str, kind: ArrayKind, *, dense: bool = False) -> StoredArray:

@@ -15,7 +15,7 @@ _MODEL_FILES = re.compile(
     r"(diffusion_)?(pytorch_model\.bin|flax_model\.msgpack)"
 )
 _INDEX = re.compile(r".*\.(safetensors|bin|msgpack)\.index(\.\w+)?\.json")
-_SHARD = re.compile(r".*-\d+-of-\d+\.(safetensors|bin|msgpack)")
+_SHARD = re.compile(r".*(model|weights|params).*-\d+-of-\d+\.(safetensors|bin|msgpack)")
 
 
 class Layout(NamedTuple):

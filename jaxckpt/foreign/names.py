@@ -29,7 +29,7 @@ _NOT_A_MODEL = _set(
     "metadata info vocab tokenizer spiece data dataset cache shard batch buffer replay stats "
     "statistics metrics log logs history curves losses scores results samples sample images "
     "labels features preds predictions outputs logits tokens indices split splits tfevents "
-    "inception lpips"
+    "inception lpips embeddings latents noise activations"
 )
 _SIDE_FILE = _set("ema avg optim optimizer opt scheduler rng scaler old bak backup copy orig gda")
 
@@ -82,7 +82,10 @@ def judge_file(name: str) -> Verdict:
     telling = [word for word in words if word in _NOT_A_MODEL | _CHECKPOINT | _MODEL]
     if telling and telling[-1] in _NOT_A_MODEL:
         return Verdict.NO
-    if endings & _SURE_ENDINGS or (telling and endings & _LIKELY_ENDINGS):
+    # `best_model.pkl` is one, but `best_loss.npy` is not.
+    subject = [word for word in words if word not in endings | _SIDE_FILE | _PROGRESS][-1:]
+    is_named = bool(_CHECKPOINT & set(words) or _MODEL & set(subject))
+    if endings & _SURE_ENDINGS or (is_named and endings & _LIKELY_ENDINGS):
         return Verdict.YES
     if step_in(name) is not None and words and words[-1] in _CHECKPOINT:
         return Verdict.YES

@@ -90,8 +90,11 @@ def open_orbax(folder: Location, entries: Sequence[Entry]) -> ChunkedReader:
             reader.metrics |= {k: float(v) for k, v in found.items() if _is_number(v)}
     if isinstance(about.get("custom_metadata"), dict):
         reader.metadata = about["custom_metadata"]
-    if _is_number(nanoseconds := about.get("commit_timestamp_nsecs")):
-        reader.saved_at = float(nanoseconds or 0) / 1e9
+    if (
+        isinstance(nanoseconds := about.get("commit_timestamp_nsecs"), int)
+        and 0 < nanoseconds < 1e20
+    ):
+        reader.saved_at = nanoseconds / 1e9
     return reader
 
 

@@ -15,6 +15,7 @@ MAX_EXPANSION = 2048
 """How many times larger than their files the arrays may be. Deflate reaches 1,032."""
 EXPANSION_ALLOWANCE = 256 << 20
 """Added to that, for small files with tied or broadcast tensors."""
+_JSON_VALUES_PER_LEAF = 16
 
 
 class ObjectFields(Fields):
@@ -146,8 +147,12 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
 def read_json(span: Span) -> Any:
     if span.size > limits.MAX_MANIFEST_BYTES:
         raise too_long()
+    data = span.read_bytes()
+    # Parsed, three bytes of "[]," take sixty.
+    if sum(map(data.count, (b",", b"[", b"{"))) > _JSON_VALUES_PER_LEAF * limits.MAX_LEAVES:
+        raise too_many()
     try:
-        return json.loads(span.read_bytes())
+        return json.loads(data)
     except json.JSONDecodeError as error:
         name = span.source.location.name
         raise ValueError(f"the JSON in {name} is cut off or changed ({error})") from None

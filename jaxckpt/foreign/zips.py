@@ -1,5 +1,6 @@
 """The members of a zip file, read in place and checked against their CRC."""
 
+import functools
 import struct
 import threading
 import zipfile
@@ -33,9 +34,9 @@ class Member:
     def head(self, size: int) -> bytes:
         """The first bytes, unchecked."""
         if not self._deflated:
-            return self._stored().head(size)
+            return self._stored.head(size)
         try:
-            return zlib.decompressobj(-15).decompress(self._stored().head(2 * size + 1024), size)
+            return zlib.decompressobj(-15).decompress(self._stored.head(2 * size + 1024), size)
         except zlib.error:
             raise self._damaged() from None
 
@@ -45,7 +46,7 @@ class Member:
             raise ValueError(f"{self._info.filename!r} is too short for its array")
         if self._deflated:
             return self._inflated(offset, size)
-        stored = self._stored()
+        stored = self._stored
         data = stored.part(offset, size).read()
         with self._checking:
             # Many tensors may be views of one large member, which is checked only once.
@@ -58,7 +59,7 @@ class Member:
     def _inflated(self, offset: int, size: int) -> Bytes:
         data = allocate(size, alignment=DEVICE_ALIGNMENT)
         inflater, position, crc = zlib.decompressobj(-15), 0, 0
-        for block in _blocks(self._stored()):
+        for block in _blocks(self._stored):
             while position <= self.size:
                 try:
                     chunk = inflater.decompress(block, _BLOCK)
@@ -77,6 +78,7 @@ class Member:
         self._check(crc)
         return data
 
+    @functools.cached_property
     def _stored(self) -> Span:
         start = self._info.header_offset
         header = self._file.part(start, _LOCAL_HEADER.size).read_bytes()

@@ -38,6 +38,17 @@ class Slotted:
         return None, {"value": self.value}
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    x: Any
+
+
+class Attributes(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        self.__dict__ = self
+
+
 class Table(dict):
     pass
 
@@ -84,6 +95,8 @@ CHANGED = {
     "NamedTuple": (Pair(GRID, 2), {"left": GRID, "right": 2}),
     "dataclass": (Point(GRID, 2), {"x": GRID, "items": 2}),
     "slots": (Slotted(GRID), {"value": GRID}),
+    "frozen slots": (Frozen(GRID), {"x": GRID}),
+    "attribute dict": (Attributes(a=1), {"a": 1}),
     "subclasses": ([Table(a=1), Row([1])], [{"a": 1}, [1]]),
     "enum": (Colour.RED, {"args": (1,)}),
     "numpy keys": ({np.int64(3): 1, np.str_("a"): 2}, {3: 1, "a": 2}),

@@ -2,6 +2,7 @@
 
 import importlib.util
 import pickle
+import random
 import shutil
 from typing import Any
 
@@ -113,6 +114,15 @@ def test_an_old_nnx_model_goes_into_todays(name):
     model = nnx.Linear(2, 3, rngs=nnx.Rngs(1))
     jaxckpt.load(SAMPLES / "jax0.4.35" / name, model)
     assert_same(np.asarray(model.kernel[...]), KERNEL)
+
+
+def test_pickled_random_generators_go_on_where_they_were(tmp_path):
+    def generators(seed):
+        return [np.random.default_rng(seed), np.random.RandomState(seed), random.Random(seed)]
+
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(generators(1)))
+    restored = jaxckpt.load(tmp_path / "a.pkl", generators(2))
+    assert [each.random() for each in restored] == [each.random() for each in generators(1)]
 
 
 def test_orbax_opens_onto_another_mesh():

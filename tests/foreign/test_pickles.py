@@ -7,6 +7,7 @@ import sys
 import dill
 import jax
 import jax.numpy as jnp
+import ml_collections
 import numpy as np
 import optax
 import pytest
@@ -100,6 +101,13 @@ def test_wrappers_add_nothing_to_leaf_names(tmp_path):
     assert_same(read(old / "config.pkl"), {"lr": 0.5, "model": {"width": 3}})
     state = nnx.State({name: nnx.Param(jnp.asarray(value)) for name, value in linear.items()})
     assert_same(read_bytes(tmp_path, pickle.dumps(state)), linear)
+
+
+def test_a_configs_formula_is_not_mistaken_for_its_input(tmp_path):
+    config = ml_collections.ConfigDict({"width": 3})
+    config.hidden = config.get_ref("width") * 2
+    tree = read_bytes(tmp_path, pickle.dumps(config))
+    assert tree["width"] == 3 and isinstance(tree["hidden"], Fields)
 
 
 def test_only_attributes_without_arrays_may_go_unmatched():

@@ -7,12 +7,14 @@ tests/fuzz/findings, under a name that says what it found: test_findings.py runs
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 FINDINGS = Path("build/fuzz")
+NOISE = re.compile(r"^INFO: Instrumenting|# Uses: |ecommended dictionary")
 LIMITS = ["-timeout=30", "-rss_limit_mb=3072", "-max_len=40000"]
 
 
@@ -54,7 +56,12 @@ def main():
     # libFuzzer ends its process without unwinding, so another one cleans up after it.
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "tests.fuzz", *sys.argv[1:], "--scratch", scratch]
-        status = subprocess.run(command, env={**os.environ, "JAX_PLATFORMS": "cpu"}).returncode
+        environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+        with subprocess.Popen(
+            command, env=environment, stderr=subprocess.PIPE, text=True, errors="replace"
+        ) as fuzzer:
+            sys.stderr.writelines(line for line in fuzzer.stderr if not NOISE.search(line))
+        status = fuzzer.returncode
     print(f"The fuzzer failed. Any finding is in {FINDINGS}." if status else "Nothing found.")
     return 1 if status else 0
 

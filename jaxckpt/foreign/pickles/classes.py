@@ -1,11 +1,13 @@
-"""What a pickle tells of a class: its name, its bases and, for a NamedTuple, its fields."""
+"""What a pickle tells of a class: its name, its bases and its fields."""
 
 import contextlib
+import dataclasses
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxckpt.foreign.pickles.nodes import Call, Global, named_entries
+from jaxckpt.foreign.pickles.nodes import Call, Dict, Global, named_entries
 
 _MAX_BASES = 8
 
@@ -15,6 +17,7 @@ class ClassInfo(NamedTuple):
     """Such as "collections.OrderedDict"."""
     bases: tuple[str, ...] = ()
     fields: tuple[str, ...] | None = None
+    """Of a NamedTuple or a dataclass that the pickle stores by value."""
 
     @property
     def name(self) -> str:
@@ -24,7 +27,8 @@ class ClassInfo(NamedTuple):
 class Classes:
     """Looks up classes and functions, each once."""
 
-    def __init__(self) -> None:
+    def __init__(self, spend: Callable[[int], None]) -> None:
+        self._spend = spend
         self._known: dict[Any, ClassInfo] = {}
         self._loaded: dict[str, set[tuple[str, ...]]] | None = None
 
@@ -41,26 +45,48 @@ class Classes:
             return ClassInfo(node.path)
         match node:
             case Call(Global(name="_create_namedtuple"), (str(name), fields, module, *_)):
-                return ClassInfo(_path(module, name), (), _names(fields))
+                return ClassInfo(_path(module, name), (), self._names(fields))
             case Call(
                 Global(name="_create_type" | "_make_skeleton_class"),
                 (_, str(name), tuple(bases), body, *_),
             ):
                 later = node.state[0] if isinstance(node.state, tuple) and node.state else None
-                attributes = named_entries(body) | named_entries(later)
+                attributes = self._entries(body) | self._entries(later)
                 parents = [self.info(base) for base in bases[:_MAX_BASES]]
                 inherited = next((p.fields for p in parents if p.fields is not None), None)
                 return ClassInfo(
                     _path(attributes.get("__module__"), name),
                     tuple(path for p in parents for path in (p.path, *p.bases))[:_MAX_BASES],
-                    _names(attributes.get("_fields")) or inherited,
+                    self._names(attributes.get("_fields"))
+                    or tuple(self._entries(attributes.get("__dataclass_fields__")))
+                    or inherited,
                 )
+            case Call(Global(path="types.new_class"), (str(name), *_)):
+                return ClassInfo(_path(None, name))
             case Call(Global(path="builtins.getattr"), (owner, str(name))):
                 is_object = isinstance(owner, Call) and owner.is_new
                 return ClassInfo(
                     _path(self.info(owner.function if is_object else owner).path, name)
                 )
         return ClassInfo("object")
+
+    def _entries(self, node: Any) -> dict[str, Any]:
+        self._spend(len(node.pairs) if isinstance(node, Dict) else 0)
+        return named_entries(node)
+
+    def _names(self, node: Any) -> tuple[str, ...] | None:
+        self._spend(len(node) if isinstance(node, tuple | list) else 0)
+        return _names(node)
+
+    def slot_fields(self, node: Any, count: int) -> tuple[str, ...] | None:
+        """A frozen dataclass with slots is stored as a bare list of its values."""
+        fields = self.info(node).fields
+        if isinstance(node, Global):
+            # Through `vars`, as a module's `__getattr__` could import.
+            cls = getattr(sys.modules.get(node.module), "__dict__", {}).get(node.name)
+            if isinstance(cls, type) and dataclasses.is_dataclass(cls):
+                fields = tuple(field.name for field in dataclasses.fields(cls))
+        return fields if fields is not None and len(fields) == count else None
 
     def tuple_fields(self, info: ClassInfo, count: int) -> tuple[str, ...] | None:
         """`pickle` records no field names for a NamedTuple, so they come from today's class.

@@ -13,9 +13,9 @@ from jaxckpt.tree.stored import SCALAR_TYPES, Opaque, StoredArray
 Rule: TypeAlias = Callable[["Converter", Call], Any]
 """Returns `NotImplemented` for a call that is not of the form that it knows."""
 
-_BACK_REFERENCE = Opaque("reference to an enclosing object")
+BACK_REFERENCE = Opaque("reference to an enclosing object")
 _MAX_KEY_PARTS = 1000
-_WORK_PER_LEAF = 4
+_WORK_PER_LEAF = 8
 
 
 class Converter:
@@ -27,7 +27,7 @@ class Converter:
         stand_in: Callable[["Converter", Call, ClassInfo], Any],
         persistent: Callable[[Any], Any] | None = None,
     ) -> None:
-        self.classes = Classes()
+        self.classes = Classes(self.spend)
         self._persistent = persistent
         self._rules = rules
         self._stand_in = stand_in
@@ -43,7 +43,7 @@ class Converter:
             if self._depth > 2 * limits.MAX_DEPTH + 4:
                 raise too_deep()
             # The node is kept too, so that its id is not used again.
-            self._done[id(node)] = (node, _BACK_REFERENCE)
+            self._done[id(node)] = (node, BACK_REFERENCE)
             self._depth += 1
             self._done[id(node)] = (node, self._convert(node))
             self._depth -= 1
@@ -81,6 +81,7 @@ class Converter:
     def _convert(self, node: Any) -> Any:
         match node:
             case Call():
+                self.spend(len(node.args))
                 info = self.classes.info(node.function)
                 rule = self._rules.get(info.path)
                 value = rule(self, node) if rule else NotImplemented

@@ -32,6 +32,7 @@ def _mapping(converter: Converter, call: Call) -> Any:
     given = converter.convert(call.args[0])
     if isinstance(given, list | tuple):  # Python 2's OrderedDict.
         pairs = call.args[0]
+        converter.spend(len(given))
         if not isinstance(pairs, list | tuple) or not all(
             isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs
         ):
@@ -88,6 +89,16 @@ def _complex(converter: Converter, call: Call) -> Any:
         case (float(real), float(imaginary)):
             return complex(real, imaginary)
     return NotImplemented
+
+
+def _generator(converter: Converter, call: Call) -> Any:
+    """A random generator, as the state that it takes back."""
+    state = converter.convert(call.state)
+    if isinstance(state, tuple) and state and isinstance(state[0], dict):
+        return state[0]  # NumPy 2 adds the seed that a bit generator started from.
+    if state is None:  # And its Generator only wraps one.
+        return converter.convert(call.args[0]) if call.args else NotImplemented
+    return state
 
 
 def _with_names(*names: str) -> Rule:
@@ -172,6 +183,11 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["builtins.set", "builtins.frozenset"], _set),
     **dict.fromkeys(["builtins.bytes", "builtins.bytearray", "_codecs.encode"], _bytes),
     "builtins.complex": _complex,
+    "random.Random": _generator,
+    **{
+        f"numpy.random._pickle.__{kind}_ctor": _generator
+        for kind in ("generator", "bit_generator", "randomstate")
+    },
     "dill._dill._eval_repr": _dill_range,
     "collections.ChainMap": _chain,
     **dict.fromkeys(

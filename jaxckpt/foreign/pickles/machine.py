@@ -18,7 +18,7 @@ from jaxckpt.foreign.spans import Cursor
 
 _LAZY_FROM = 4096
 """Longer strings stay in the file until they are asked for."""
-_OPCODES_PER_LEAF = 10
+_OPCODES_PER_LEAF = 16
 _MAX_NAME = 4096
 
 _U8, _U16, _U32, _U64, _I32 = (struct.Struct(f"<{code}") for code in "BHIQi")

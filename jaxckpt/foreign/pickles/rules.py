@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from jaxckpt import limits
 from jaxckpt.foreign.pickles import array_rules, library_rules, torch_rules
 from jaxckpt.foreign.pickles.classes import ClassInfo
-from jaxckpt.foreign.pickles.converter import Converter, Rule
+from jaxckpt.foreign.pickles.converter import BACK_REFERENCE, Converter, Rule
 from jaxckpt.foreign.pickles.machine import Machine
 from jaxckpt.foreign.pickles.nodes import Call, Dict, Global, Payload, Persistent
+from jaxckpt.foreign.problems import too_many
 from jaxckpt.foreign.spans import Cursor, MemorySource, Span
 from jaxckpt.foreign.trees import ObjectFields, Setting
 from jaxckpt.tree.stored import Fields, Opaque
@@ -29,11 +31,15 @@ _CODE = (
     "types.MethodType",
     "types.PartialType",
     "types.CodeType",
+    "types.new_class",
+    "jax._src.tree_util.Partial",
+    "jax.tree_util.Partial",
     "types.FunctionType",
     "types.CellType",
     "jaxlib.",
 )
 """Calls that make functions, methods, classes and modules, whose fields are of no use."""
+_MAX_STORAGE_HEADER = 1024
 _CONFIGS = ("argparse.Namespace", "types.SimpleNamespace")
 _NNX_BOOKKEEPING = ("_pytree__", "_object__", "_graph_node__", "_module__")
 
@@ -50,6 +56,8 @@ def parse_pickle(span: Span) -> Any:
     graphs = [Machine(cursor).run()]
     while cursor.peek(16).strip(b"\0 \r\n"):
         graphs.append(Machine(cursor).run())
+        if len(graphs) > limits.MAX_LEAVES:
+            raise too_many()
     return Converter(_rules_for(span), _stand_in).convert(graphs if len(graphs) > 1 else graphs[0])
 
 
@@ -63,8 +71,8 @@ def _rules_for(span: Span) -> dict[str, Rule]:
             inner = payload.node
         else:
             inner = Span.of(MemorySource(span.source.location, payload.read_bytes()))
-        converter.spend(0 if isinstance(payload.node, Span) else inner.size // 4096)
-        graph, storages = torch_rules.parse_legacy(inner)
+        converter.spend(min(inner.size, _MAX_STORAGE_HEADER) // 64)
+        graph, storages = torch_rules.parse_legacy(inner, _MAX_STORAGE_HEADER)
         if not isinstance(graph, Persistent):
             raise ValueError("a tensor has no storage")
         return storages(graph.reference).as_array()
@@ -100,7 +108,7 @@ def _stand_in(converter: Converter, call: Call, info: ClassInfo) -> Any:
         return Opaque(_description(converter, call, info))
     if info.name.startswith("PRNGKeyArray"):
         return array_rules.typed_key(converter, call)
-    attributes = _attributes(converter, call.state)
+    attributes = _attributes(converter, call)
     if call.pairs is not None:
         entries = converter.mapping(call.pairs)
         extra = {name: value for name, value in attributes.items() if name not in entries}
@@ -118,25 +126,28 @@ def _stand_in(converter: Converter, call: Call, info: ClassInfo) -> Any:
         attributes = {"args": converter.convert(call.args), **attributes}
     if info.path in _CONFIGS:
         return Fields(attributes)
-    return _without_wrapping(attributes, info)
+    return _without_wrapping(converter, attributes, info)
 
 
-def _attributes(converter: Converter, state: Any) -> dict[Any, Any]:
-    if state is None:
+def _attributes(converter: Converter, call: Call) -> dict[Any, Any]:
+    value = converter.convert(call.state)
+    # A dict whose `__dict__` is itself has no attributes but its entries.
+    if call.state is None or value is BACK_REFERENCE:
         return {}
-    value = converter.convert(state)
-    match value:
-        case dict():
+    match call.state, value:
+        case _, dict():
             attributes = dict(value)
-        case (None | dict() as plain, dict(slots)) if isinstance(value, tuple):
+        case tuple((None | Dict(), Dict())), (None | dict() as plain, dict(slots)):
             attributes = {**(plain or {}), **slots}
+        case _, list() if names := converter.classes.slot_fields(call.function, len(value)):
+            attributes = dict(zip(names, value, strict=True))
         case _:
             attributes = {"state": value}
     converter.spend(len(attributes))
     return attributes
 
 
-def _without_wrapping(attributes: dict[Any, Any], info: ClassInfo) -> Any:
+def _without_wrapping(converter: Converter, attributes: dict[Any, Any], info: ClassInfo) -> Any:
     """Gives the objects of Flax, Haiku and PyTorch the leaf names that they have today.
 
     Users subclass these, so they are known by their attributes rather than their names.
@@ -148,10 +159,12 @@ def _without_wrapping(attributes: dict[Any, Any], info: ClassInfo) -> Any:
     if attributes.keys() >= {"_parameters", "_buffers", "_modules"}:
         parts = [attributes[name] for name in ("_parameters", "_buffers", "_modules")]
         if all(isinstance(part, dict) for part in parts):
+            converter.spend(sum(map(len, parts)))
             return ObjectFields(parts[0] | parts[1] | parts[2])
     for name, classes in library_rules.WRAPPED_IN.items():
         is_one = any(path.rpartition(".")[2] in classes for path in (info.path, *info.bases))
-        if is_one and name in attributes:
+        # A config's reference with `_ops` is a formula, and `_value` only its input.
+        if is_one and name in attributes and not attributes.get("_ops"):
             return attributes[name]
     if attributes.keys() >= {"_state", "name"} and attributes.keys() & {"parent", "_parent_ref"}:
         return Setting(attributes)

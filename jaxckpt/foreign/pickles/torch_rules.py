@@ -108,13 +108,15 @@ def describe_storage(reference: Any) -> tuple[str, DType, int]:
     raise ValueError("a tensor has no storage")
 
 
-def parse_legacy(span: Span) -> tuple[Any, Callable[[Any], Storage]]:
+def parse_legacy(
+    span: Span, header_limit: int | None = None
+) -> tuple[Any, Callable[[Any], Storage]]:
     """The graph of a file from before PyTorch 1.6, and a function that finds its storages.
 
     It is five pickles, then each storage's length and values. Only the pickle says how wide those
     values are, so every reference must be known before any storage can be found.
     """
-    cursor = Cursor(span)
+    cursor = Cursor(span.part(0, min(span.size, header_limit or span.size)))
     if Machine(cursor).run() != LEGACY_MAGIC:
         raise ValueError("it does not start as a PyTorch file")
     for _ in ("version", "system"):
@@ -130,7 +132,7 @@ def parse_legacy(span: Span) -> tuple[Any, Callable[[Any], Storage]]:
     keys = Machine(cursor).run()
     if not isinstance(keys, list) or not all(isinstance(k, str) and k in declared for k in keys):
         raise ValueError("its list of storages does not fit its tensors")
-    spans = {}
+    cursor, spans = Cursor(span.part(cursor.position)), {}
     for key in keys:
         dtype, size = declared[key]
         if cursor.number(_COUNT) * dtype.itemsize != size:
