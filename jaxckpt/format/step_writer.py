@@ -3,19 +3,27 @@
 import collections
 import contextlib
 import itertools
+import logging
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxckpt.devices.fetch import HostArray
-from jaxckpt.errors import CheckpointError, NotFoundError, UnsupportedError
+from jaxckpt.errors import CheckpointError, NotFoundError, StorageError, UnsupportedError
 from jaxckpt.format import manifest as manifests
 from jaxckpt.format import names
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.layout import LARGEST_HEADER, ArrayFile, recording, spread, tensors_of
 from jaxckpt.format.manifest import FileRecord, Manifest
 from jaxckpt.format.step_reader import METADATA_KEY, read_manifest
-from jaxckpt.storage import Entry, Location, NewFile
+from jaxckpt.storage import Chunks, Entry, Location, NewFile
+from jaxckpt.storage.base import TEMPORARY_NAME
 from jaxckpt.threads import run_all
 from jaxckpt.tree.flatten import collection_paused
+
+logger = logging.getLogger("jaxckpt")
+
+ABANDONED_AFTER_SECS = 3600
+"""Where a rival may still be writing, its files are a crash's leftovers once they are this old."""
 
 
 def plan_files(token: str, arrays: Sequence[tuple[str, HostArray]]) -> list[ArrayFile]:
@@ -44,7 +52,7 @@ class Attempt:
         def add(name: str, head: bytes, file: ArrayFile | None = None) -> None:
             size = len(head) + (file.data_size if file else 0)
             self.manifest.files[name] = FileRecord(size, len(head), checksum(head))
-            chunks = itertools.chain([head], file.chunks(len(head)) if file else ())
+            chunks: Chunks = itertools.chain([head], file.chunks(len(head)) if file else ())
             new_files.append(NewFile(name, size, chunks))
 
         with collection_paused():
@@ -57,13 +65,19 @@ class Attempt:
 
     def commit(self, *, replacing: set[str] | None = None) -> None:
         """`replacing` is the payload of the manifest to replace. None refuses to replace one."""
+        # A manifest without its files would count as a step, and push a sound one out.
+        present = self.folder.entries()
+        if lost := self.manifest.payload() - {entry.name for entry in present}:
+            raise StorageError(f"{self.folder / min(lost)} was deleted during the save.")
         write_manifest(self.folder, self.manifest, replace=replacing is not None)
-        earlier = self._earlier or []
-        if replacing or has_set_aside(earlier):
-            # The others may be a racing overwrite's, or kept for `prune`.
-            earlier = [entry for entry in earlier if entry.name in (replacing or ())]
         with contextlib.suppress(CheckpointError):  # The step is saved, whatever happens here.
-            delete_payload(self.folder, earlier)
+            delete_payload(self.folder, [e for e in present if e.name in (replacing or ())])
+            if not has_set_aside(present):  # Else the others are kept for `prune`.
+                # An overwrite that races with us can still commit its files.
+                earlier = self._earlier or []
+                delete_payload(
+                    self.folder, earlier if replacing is None else _abandoned(self.folder, earlier)
+                )
 
     @contextlib.contextmanager
     def undone_on_failure(self) -> Iterator[None]:
@@ -106,8 +120,12 @@ def write_one_file(
             f"This state has too many leaves for one file: its header takes {len(header):,} bytes, "
             f"and safetensors allows {LARGEST_HEADER:,}. Save it to a folder."
         )
-    chunks = itertools.chain([header], *(tensor.chunks() for tensor in file.tensors))
+    chunks: Chunks = itertools.chain([header], *(tensor.chunks() for tensor in file.tensors))
     location.publish(chunks, len(header) + file.data_size, replace=replace)
+    with contextlib.suppress(CheckpointError):
+        folder = location.parent
+        temporary = [entry for entry in folder.entries() if TEMPORARY_NAME.fullmatch(entry.name)]
+        delete_payload(folder, _abandoned(folder, temporary))
 
 
 def delete(folder: Location, manifest: Manifest) -> None:
@@ -123,6 +141,11 @@ def delete(folder: Location, manifest: Manifest) -> None:
 
 def set_aside(folder: Location, reason: str) -> None:
     """Makes the step unfinished, and keeps all that is needed to bring it back by hand."""
+    if folder.is_link():
+        logger.warning("Removing the link %s. The step that it leads to stays as it is.", folder)
+        folder.delete()
+        folder.parent.sync_folder()
+        return
     manifest = folder / names.MANIFEST
     with contextlib.suppress(NotFoundError):
         (folder / names.set_aside_manifest(reason)).publish_bytes(
@@ -143,6 +166,12 @@ def delete_payload(folder: Location, entries: Iterable[Entry]) -> None:
             not entry.is_folder or names.SHARDED.fullmatch(entry.name)
         ):
             _delete_tree(folder, entry)
+
+
+def _abandoned(folder: Location, entries: Iterable[Entry]) -> list[Entry]:
+    cutoff = time.time() - ABANDONED_AFTER_SECS
+    ours = [entry for entry in entries if names.is_payload(entry.name)]
+    return [entry for entry in ours if ((folder / entry.name).written_at() or cutoff) < cutoff]
 
 
 def _delete_tree(parent: Location, entry: Entry) -> None:

@@ -5,6 +5,7 @@ taken a `ConflictError`. Every other failure is a `StorageError`, and never look
 """
 
 import io
+import os
 import re
 import secrets
 from abc import ABC, abstractmethod
@@ -102,6 +103,16 @@ class Location(ABC):
     def local_path(self) -> str | None:
         """The path for `os` functions, if this is on a mounted file system."""
         return None
+
+    def is_link(self) -> bool:
+        return self.local_path is not None and os.path.islink(self.local_path)
+
+    def written_at(self) -> float | None:
+        """Seconds since the epoch, by the storage's clock; None if the file is not there."""
+        try:
+            return None if self.local_path is None else os.lstat(self.local_path).st_mtime
+        except OSError:
+            return None
 
     @abstractmethod
     def entries(self) -> list[Entry]:

@@ -77,6 +77,10 @@ class BucketLocation(Location):
         found = self._head()
         return None if found is None else int(found.meta["size"])
 
+    def written_at(self) -> float | None:
+        found = self._head()
+        return None if found is None else float(found.meta["last_modified"].timestamp())
+
     def open(self) -> Source:
         size = self.size()
         if size is None:

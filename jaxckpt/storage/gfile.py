@@ -99,6 +99,10 @@ class GfileLocation(Location):
         status = self._status()
         return None if status is None or status.is_directory else int(status.length)
 
+    def written_at(self) -> float | None:
+        status = self._status()
+        return None if status is None or not status.mtime_nsec else status.mtime_nsec / 1e9
+
     def open(self) -> Source:
         size = self.size()
         if size is None:

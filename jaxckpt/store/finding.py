@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from jaxckpt import foreign
 from jaxckpt.cluster import Cluster
@@ -25,6 +25,8 @@ logger = logging.getLogger("jaxckpt")
 
 Step: TypeAlias = int | Literal["best"] | None
 Result = TypeVar("Result")
+
+_OUR_HEADER = b'"__metadata__":{"jaxckpt"'
 
 
 class Choice(NamedTuple):
@@ -96,35 +98,40 @@ def use_sound(
 ) -> tuple[Result, Choice, list[int]] | None:
     """Calls `use` on the newest checkpoint that proves sound. Also returns the damaged steps."""
     damaged: dict[int, CorruptError] = {}
-    for _ in _looks(path, damaged):
-        below = min(damaged, default=None)
-        chosen = cluster.from_host_0(
-            "choose a step",
-            lambda: choose(path, step, below=below, ours_only=ours_only),  # noqa: B023
-        )
+
+    def next_choice() -> Choice | None:
+        choice = choose(path, step, below=min(damaged, default=None), ours_only=ours_only)
+        if choice is None and damaged:
+            # While we fell back, a writer may have committed a new step and pruned the old ones.
+            newest = listing.newest_step(path)
+            if newest is not None and newest > max(damaged):
+                return Choice.of_step(newest)
+            causes = "".join(f"\n  {error}" for error in damaged.values())
+            raise CorruptError(f"Every step in {path} is damaged:{causes}")
+        return choice
+
+    changes = 0
+    while changes < listing.MOST_LOOKS:
+        chosen = cluster.from_host_0("choose a step", next_choice)
         if chosen is None:
-            if not damaged:
-                return None
-            if below is not None and cluster.from_host_0(
-                "look again", lambda: _has_moved_on(path, damaged)
-            ):
-                damaged.clear()
-                continue
-            raise CorruptError(
-                f"Every step in {path} is damaged:" + "".join(f"\n  {e}" for e in damaged.values())
-            )
+            return None
         choice = Choice(*chosen)
         try:
-            return use(choice), choice, list(damaged)
+            return use(choice), choice, [each for each in damaged if each > (choice.step or 0)]
         except StepChangedError:
-            continue
+            changes += 1
         except CorruptError as error:
-            if step is not None or choice.step is None or not may_fall_back():
+            if (
+                step is not None
+                or choice.kind == "single"
+                or choice.step is None
+                or not may_fall_back()
+            ):
                 raise
             damaged[choice.step] = error
             if cluster.index == 0:
                 logger.warning("Step %d is damaged; trying the one before. %s", choice.step, error)
-    raise AssertionError("unreachable")
+    raise StorageError(f"The steps in {path} are pruned faster than they can be read. Keep more.")
 
 
 def use_checkpoint(
@@ -147,22 +154,12 @@ def use_checkpoint(
     return found[0]
 
 
-def _looks(path: Location, damaged: dict[int, Any]) -> Any:
-    looks = 0
-    while looks < listing.MOST_LOOKS + len(damaged):
-        looks += 1
-        yield
-    raise StorageError(f"The steps in {path} are pruned faster than they can be read. Keep more.")
-
-
-def _has_moved_on(path: Location, damaged: dict[int, Any]) -> bool:
-    return (listing.newest_step(path) or 0) > max(damaged)
-
-
 def _open_single(location: Location, allow_pickle: bool) -> Reader:
     reader: Reader | None
     if location.size() is not None:
         reader = open_one_file(location)
+        if reader is None and _starts_like_ours(location):
+            raise CorruptError(f"{location} is damaged: it is cut short, or its start is changed.")
     elif (location / names.MANIFEST).size() is not None:
         reader = StepReader(location, read_manifest(location))
     else:
@@ -173,9 +170,17 @@ def _open_single(location: Location, allow_pickle: bool) -> Reader:
     return reader
 
 
+def _starts_like_ours(file: Location) -> bool:
+    with file.open() as source:
+        return source.read(0, min(source.size, 9 + len(_OUR_HEADER)))[9:] == _OUR_HEADER
+
+
 def _choose_other(path: Location, step: int | None, below: int | None) -> Choice | None:
     if path.size() is not None or (path / names.MANIFEST).size() is not None:
         return Choice("single", "", step) if below is None else None
+    # The arrays of an unfinished save are safetensors files, but only a part, and have no checksums.
+    if any(names.ARRAYS.fullmatch(entry.name) for entry in path.entries()):
+        return None
     if below is None and (reader := foreign.open_checkpoint(path)) is not None:
         reader.close()
         return Choice("single", "", step)

@@ -70,7 +70,7 @@ def manifest_of(run: Location, step: int, *, with_tree: bool = False) -> Manifes
 
 
 def sound_manifests(run: Location, steps: Iterable[int]) -> dict[int, Manifest]:
-    """Without their trees. Steps that are unfinished, or whose manifest is damaged, are left out."""
+    """Without their trees. Unfinished steps and damaged manifests are left out."""
 
     def read(step: int) -> Manifest | None:
         try:

@@ -1,11 +1,13 @@
-"""The one writer of a run: it decides which steps may be saved, commits them and sets them aside."""
+"""The one writer of a run: it admits steps, commits them and sets them aside."""
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxckpt.errors import CheckpointError, ConflictError, CorruptError, NotFoundError, StorageError
 from jaxckpt.format import step_writer
+from jaxckpt.format.layout import ArrayFile
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.policy import Keep, StepSummary
 from jaxckpt.storage import Entry, Location
@@ -42,7 +44,7 @@ class RunWriter:
     def resumed(
         self, step: int | None, token: str | None = None, damaged: list[int] | None = None
     ) -> None:
-        """Records that the newest sound step has loaded, and sets the damaged ones above it aside."""
+        """Records that the newest sound step has loaded, and sets aside those above it."""
         for each in damaged or ():
             self._set_aside(each, "damaged")
         self._head = _EMPTY if step is None else _Head(step, token)
@@ -58,7 +60,7 @@ class RunWriter:
         self._retention.remember(step, None)
 
     def admit(self, step: int) -> Manifest | None:
-        """Refuses a step that may not be saved now. For the own newest step, returns its manifest."""
+        """Refuses a step that may not be saved now. For our newest, returns its manifest."""
         if self._head is None:
             self._head = self._look()
         head = self._head
@@ -72,10 +74,24 @@ class RunWriter:
             "there, call resume. To go back, call rewind(step), which sets the later steps aside."
         )
 
+    def write(
+        self, attempt: step_writer.Attempt, files: Sequence[ArrayFile], pickled: bytes | None
+    ) -> None:
+        try:
+            attempt.write(files, pickled)
+        except StorageError as error:
+            self._blame_a_rival(error)
+            raise
+
     def commit(self, attempt: step_writer.Attempt, replacing: Manifest | None) -> None:
         head, step = self._head or _EMPTY, attempt.manifest.step
         assert step is not None
         self._check_alone(listing.step_entries(self.run), head)
+        if attempt.folder.is_link():
+            raise ConflictError(
+                f"{attempt.folder} is a link, and this save would replace what it leads to. "
+                "Remove the link, or save a later step."
+            )
         if replacing:
             self._own_manifest(head)
         try:
@@ -87,6 +103,8 @@ class RunWriter:
                 not replacing and listing.is_committed(self.run, step)
             ):
                 raise self._other_job(step) from error
+            else:
+                self._blame_a_rival(error)
             raise
         # Two jobs may both have passed the check above. At least the later one now sees the other.
         rivals = self._newer_commits(listing.step_entries(self.run), head, but=step)
@@ -142,6 +160,12 @@ class RunWriter:
                 f"{self.run} was deleted or emptied during the run: step {head.step} is gone. "
                 "This save was not made; the next one starts the folder anew."
             )
+
+    def _blame_a_rival(self, error: CheckpointError) -> None:
+        """A job that commits a later step clears our files away, which looks like a failing disk."""
+        with contextlib.suppress(StorageError):
+            if rivals := self._newer_commits(listing.step_entries(self.run), self._head or _EMPTY):
+                raise self._other_job(rivals[-1]) from error
 
     def _newer_commits(self, entries: dict[int, Entry], head: _Head, but: int = -1) -> list[int]:
         return listing.committed_among(self.run, (s for s in entries if s > head.step and s != but))

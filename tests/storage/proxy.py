@@ -36,6 +36,7 @@ class Proxy:
         self.server_port = server_port
         self.requests = []
         self.faults = 0
+        self.turn = contextlib.nullcontext()
         self.fault = lambda request: None
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.socket.listen(128)
@@ -53,6 +54,13 @@ class Proxy:
             return fault if when(request) and tries[key] % (times + 1) else None
 
         self.fault = decide
+
+    @contextlib.contextmanager
+    def one_at_a_time(self, before):
+        """Calls `before(request)` for each request, while the server has no other."""
+        self.fault, self.turn = before, threading.Lock()
+        yield
+        self.fault, self.turn = lambda request: None, contextlib.nullcontext()
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
@@ -98,7 +106,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection = fault == "halve"
         return None
 
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+    def relay_in_turn(self):
+        with self.server.proxy.turn:
+            self.relay()
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay_in_turn
 
     def reply(self, status, headers, content):
         self.send_response_only(status)

@@ -1,6 +1,7 @@
 """Object stores on loopback, with dummy credentials."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -66,6 +67,7 @@ class Server:
 class S3Server(Server):
     scheme = "s3"
 
+    @functools.cached_property
     def client(self):
         import boto3
         from botocore.config import Config
@@ -81,8 +83,14 @@ class S3Server(Server):
 
     def new_bucket(self, **options):
         name = f"bucket{secrets.token_hex(4)}"
-        self.client().create_bucket(Bucket=name, **options)
+        self.client.create_bucket(Bucket=name, **options)
         return name
+
+    def contents(self, bucket):
+        keys = [
+            each["Key"] for each in self.client.list_objects_v2(Bucket=bucket).get("Contents", [])
+        ]
+        return {key: self.client.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys}
 
 
 class AzureServer(Server):
@@ -164,7 +172,7 @@ def seaweedfs(folder):
     ]
 
     def stores_bytes():
-        server.client().put_object(Bucket=server.new_bucket(), Key="ready", Body=bytes(1 << 16))
+        server.client.put_object(Bucket=server.new_bucket(), Key="ready", Body=bytes(1 << 16))
 
     return _running(server, command, folder, stores_bytes)
 

@@ -224,7 +224,7 @@ def test_a_folder_marker_is_no_entry(moto, monkeypatch):
     moto.use(monkeypatch, "s3")
     name = moto.new_bucket()
     for key in ("run/", "run/inner/"):
-        moto.client().put_object(Bucket=name, Key=key, Body=b"")
+        moto.client.put_object(Bucket=name, Key=key, Body=b"")
     assert locate(f"s3://{name}/run").entries() == [Entry("inner", True)]
     assert locate(f"s3://{name}/run/inner").entries() == []
 

@@ -2,6 +2,7 @@
 
 import io
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -121,6 +122,12 @@ def test_a_file_past_the_limit_is_refused(folder):
     assert put(folder / "file", bytes(10)).read_bytes(10) == bytes(10)
     with pytest.raises(UnsupportedError, match="limit of 9 bytes"):
         (folder / "file").read_bytes(9)
+
+
+def test_a_file_knows_when_it_was_written(folder):
+    before = time.time()
+    assert before - 2 <= put(folder / "file").written_at() <= time.time() + 2
+    assert (folder / "missing").written_at() is None
 
 
 def test_what_is_missing_is_absent_in_every_way(folder):
