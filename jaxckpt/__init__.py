@@ -1,5 +1,6 @@
 """Checkpoints for JAX and Flax training, on one host or a pod."""
 
+from jaxckpt.averaging import average
 from jaxckpt.checkpointer import Checkpointer
 from jaxckpt.errors import (
     CheckpointError,
@@ -34,6 +35,7 @@ __all__ = [
     "Restored",
     "StorageError",
     "UnsupportedError",
+    "average",
     "follow",
     "info",
     "load",

@@ -50,4 +50,4 @@ def as_bytes(array: Array) -> Bytes:
 
 def as_array(data: Bytes, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
     """The inverse of `as_bytes`, as a view."""
-    return np.ndarray(shape, dtype, data) if data.size else np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, data) if data.size else np.zeros(shape, dtype)

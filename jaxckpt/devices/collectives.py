@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxckpt.buffers import MIB, Bytes, as_bytes
+from jaxckpt.devices.fetch import regions_held
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.tree import regions
 
@@ -34,9 +35,15 @@ def replicate(array: jax.Array) -> jax.Array:
 
 
 def reshard(array: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
+    # XLA widens small floats to move them, which changes NaN payloads. So they go as integers,
+    # cast in programs of their own, as within one it would cancel the two casts.
+    dtype, bits = array.dtype, jax.dtypes.itemsize_bits(array.dtype)
+    as_integers = jnp.issubdtype(dtype, jnp.floating) and bits in (8, 16)
+    if as_integers:
+        array = jax.lax.bitcast_convert_type(array, np.dtype(f"uint{bits}"))
     with jax.set_mesh(sharding.mesh):  # type: ignore[arg-type]
-        moved: jax.Array = _mover(sharding)(array)
-    return moved
+        moved: jax.Array = jax.jit(_unchanged, out_shardings=sharding)(array)
+    return jax.lax.bitcast_convert_type(moved, dtype) if as_integers else moved
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,27 +57,13 @@ def by_rows(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> jax.Name
         return None
     if sharding.memory_kind not in (None, "device"):
         return None
-    held: dict[int, set[Any]] = {}
-    for device, index in sharding.devices_indices_map(shape).items():
-        held.setdefault(device.process_index, set()).add(regions.from_slices(index, shape))
-    first = held[min(held)]
+    devices: Any = sharding.device_set
+    first = regions_held(sharding, shape, min(device.process_index for device in devices))
     rows = sum(stop - start for start, stop in {region[0] for region in first})
     if rows * np.prod(shape[1:]) < 1.25 * sum(map(regions.volume, first)):
         return None
     return jax.NamedSharding(sharding.mesh, jax.P(sharding.mesh.axis_names))
 
 
-@functools.lru_cache(maxsize=256)
-def _mover(sharding: jax.NamedSharding) -> Any:
-    is_explicit = jax.sharding.AxisType.Explicit in sharding.mesh.axis_types
-    constrain = jax.sharding.reshard if is_explicit else jax.lax.with_sharding_constraint
-
-    def move(array: jax.Array) -> Any:
-        # As integers: a compiler may widen floats on the way, and that changes NaN payloads.
-        bits = jax.dtypes.itemsize_bits(array.dtype)
-        if not jnp.issubdtype(array.dtype, jnp.floating) or bits < 8:
-            return constrain(array, sharding)
-        integers = jax.lax.bitcast_convert_type(array, np.dtype(f"uint{bits}"))
-        return jax.lax.bitcast_convert_type(constrain(integers, sharding), array.dtype)
-
-    return jax.jit(move, out_shardings=sharding)
+def _unchanged(array: jax.Array) -> jax.Array:
+    return array

@@ -30,12 +30,14 @@ class HostArray(NamedTuple):
 
     def chunks(self, region: Region | None = None) -> Iterator[Bytes]:
         """The bytes of a run of whole rows in C order, with no copy of more than a few MiB."""
+        if not self.array.nbytes:
+            return
         at, values = self.parts[0]
         if at is None and values.flags.c_contiguous:
             data = as_bytes(values if region is None else values[region_index(region)])
             for start in range(0, data.size, _CHUNK):
                 yield data[start : start + _CHUNK]
-        elif self.array.nbytes:
+        else:
             dtype = self.array.dtype
             for part in regions.split(region or whole(self.array.shape), _CHUNK // dtype.itemsize):
                 gathered = np.zeros(region_shape(part), dtype)
@@ -67,7 +69,8 @@ def is_held_by(value: Any, process: int) -> bool:
     """Whether the devices of that process have all of the array between them."""
     if not isinstance(value, jax.Array) or value.is_fully_addressable or not value.size:
         return True
-    return _covers(value.sharding, value.shape, process)
+    held = regions_held(value.sharding, value.shape, process)
+    return sum(map(regions.volume, held)) == value.size
 
 
 def is_replica_at_hand(value: Any) -> bool:
@@ -113,13 +116,12 @@ def _has_one_row_per_device(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _covers(sharding: jax.sharding.Sharding, shape: tuple[int, ...], process: int) -> bool:
-    held = {
+def regions_held(sharding: Any, shape: tuple[int, ...], process: int) -> frozenset[Region]:
+    return frozenset(
         regions.from_slices(index, shape)
         for device, index in sharding.devices_indices_map(shape).items()
         if device.process_index == process
-    }
-    return sum(map(regions.volume, held)) == regions.volume(whole(shape))
+    )
 
 
 def _shards(outgoing: Outgoing) -> list[tuple[Region | None, jax.Array]] | None:
@@ -145,7 +147,7 @@ def _from_devices(outgoing: Outgoing, shards: list[tuple[Region | None, jax.Arra
 
 
 @functools.lru_cache(maxsize=256)
-def _is_in_host_memory(sharding: jax.sharding.Sharding) -> bool:
+def _is_in_host_memory(sharding: Any) -> bool:
     on_cpu = next(iter(sharding.device_set)).platform == "cpu"
     return on_cpu or sharding.memory_kind not in (None, "device")
 
@@ -153,6 +155,6 @@ def _is_in_host_memory(sharding: jax.sharding.Sharding) -> bool:
 def _from_host(outgoing: Outgoing) -> HostArray:
     array, value = outgoing.array, outgoing.value
     if not array.nbytes:
-        return HostArray(array, [(None, np.empty(array.shape, array.dtype))], False)
+        return HostArray(array, [], False)
     values = torch_to_numpy(value, array) if array.kind == "torch" else np.asarray(value)
     return HostArray(array, [(None, values[0, ...] if outgoing.replicated else values)], True)

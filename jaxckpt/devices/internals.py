@@ -22,6 +22,7 @@ class UncommittedPut:
     def __init__(self) -> None:
         self._put: Any = None
         self._sharding: Any = None
+        self._devices: list[Any] = []
         self._avals: dict[tuple[tuple[int, ...], np.dtype[Any]], Any] = {}
 
     def __call__(self, values: Array) -> jax.Array:

@@ -12,7 +12,7 @@ from jaxckpt.buffers import Array
 from jaxckpt.devices import internals
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.tree import regions
-from jaxckpt.tree.arrays import numpy_to_torch
+from jaxckpt.tree.arrays import dtype_named, numpy_to_torch
 from jaxckpt.tree.stored import ArrayKind, Region, region_index
 
 # What `pmap` calls its axis when it is given no name. Any other name compiles the step again.
@@ -36,8 +36,13 @@ class Target:
 
 def fits_jax(dtype: np.dtype[Any]) -> bool:
     """Whether JAX would keep this dtype as it is. With x64 off it cuts 64-bit values short."""
-    is_number = dtype.isnative and (dtype.kind in "biufc" or dtype.isbuiltin == 2)
-    return is_number and dtype.char not in "gG" and jax.dtypes.canonicalize_dtype(dtype) == dtype
+    return _is_jax_dtype(dtype) and jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
+@functools.lru_cache(maxsize=256)
+def _is_jax_dtype(dtype: np.dtype[Any]) -> bool:
+    is_too_wide = dtype.type in (np.longdouble, np.clongdouble)
+    return dtype.isnative and dtype_named(dtype.name) is not None and not is_too_wide
 
 
 def sharding_of(template: Any) -> jax.sharding.Sharding | None:
@@ -118,10 +123,10 @@ def _committed(
         if None not in parts:
             return parts[at]
         if not target.copies:
-            return parts[None][region_index(at)]  # type: ignore[no-any-return]
+            return parts[None][region_index(at)]
         replica = parts[None][region_index(at[1:])][None]
         count = at[0][1] - at[0][0]
-        return replica if count == 1 else np.repeat(replica, count, axis=0)  # type: ignore[no-any-return]
+        return replica if count == 1 else np.repeat(replica, count, axis=0)
 
     return jax.make_array_from_callback(shape, sharding, shard, dtype=target.dtype)
 

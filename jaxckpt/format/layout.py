@@ -6,6 +6,7 @@ import json
 import math
 import struct
 from collections.abc import Iterator, Sequence
+from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ LARGEST_HEADER = 100_000_000
 _SMALLEST_FILE = 8 * MIB
 _LARGEST_FILE = 512 * MIB
 
-_SAFETENSORS_DTYPES = {
+SAFETENSORS_DTYPES = {
     "bool": "BOOL", "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
     "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
     "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64", "complex64": "C64",
@@ -67,15 +68,18 @@ class ArrayFile:
             tensor.start = self.data_size
             self.data_size += tensor.size
 
-    def header(self, metadata: dict[str, str] | None = None) -> bytes:
-        """With its length in front, and padded so that the data starts on a page."""
-        entries = [f'"__metadata__":{json.dumps(metadata)}'] if metadata else []
-        entries += [
-            f"{json.dumps(each.key)}:{{{_type_members(each.dtype, each.shape)},"
+    def entries(self) -> str:
+        """The header's members that describe tensors."""
+        return ",".join(
+            f"{_quoted(each.key)}:{{{_type_members(each.dtype, each.shape)},"
             f'"data_offsets":[{each.start},{each.start + each.size}]}}'
             for each in self.tensors
-        ]
-        text = ("{" + ",".join(entries) + "}").encode()
+        )
+
+    def header(self, metadata: dict[str, str] | None = None) -> bytes:
+        """With its length in front, and padded so that the data starts on a page."""
+        members = [f'"__metadata__":{json.dumps(metadata)}' if metadata else "", self.entries()]
+        text = ("{" + ",".join(filter(None, members)) + "}").encode()
         text += b" " * (-(8 + len(text)) % PAGE)
         return struct.pack("<Q", len(text)) + text
 
@@ -162,7 +166,7 @@ def _row_runs(shape: tuple[int, ...], size: int) -> list[Region | None]:
 
 @functools.lru_cache(maxsize=1024)
 def _type_members(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
-    code = _SAFETENSORS_DTYPES.get(dtype.name) if dtype.isnative else None
+    code = SAFETENSORS_DTYPES.get(dtype.name) if dtype.isnative else None
     if code is None:  # The manifest has the true dtype.
         code, shape = "U8", shape if dtype.itemsize == 1 else (*shape, dtype.itemsize)
     return f'"dtype":"{code}","shape":[{",".join(map(str, shape))}]'

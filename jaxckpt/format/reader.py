@@ -72,7 +72,7 @@ class WholeArrayReader(Reader):
 
     @abstractmethod
     def read_array(self, array: StoredArray) -> Array:
-        """A new, writable array of `array.shape` and `array.dtype`. Called from `threads` threads."""
+        """A new, writable array of that shape and dtype. Called from `threads` threads."""
 
     def read(self, requests: Sequence[Request]) -> Generator[tuple[int, Array], None, None]:
         numbers_of: dict[StoredArray, list[int]] = {}

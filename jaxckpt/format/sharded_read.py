@@ -1,5 +1,6 @@
 """Reads any part of the arrays in a checkpoint's Orbax folder, straight through TensorStore."""
 
+import math
 import re
 from collections.abc import Generator, Sequence
 from typing import Any
@@ -52,7 +53,7 @@ def read_sharded(
             values = _as_stored(stores[array][region_index(place)].read().result(), array)
             if grids.block_checksum(values, place, place) != array.source.checksums[block]:
                 raise CorruptError(
-                    f"{folder} is damaged: a block of {array.source.key} does not match its checksum."
+                    f"{folder} is damaged: a block of {array.source.key} fails its checksum."
                 )
             for number, at in wanted[array]:
                 regions.copy_overlap(results[number], at, values, place)
@@ -96,7 +97,10 @@ def _open(folder: Location, arrays: list[StoredArray]) -> dict[StoredArray, Any]
     ]
     stores = {array: each.result() for array, each in zip(arrays, opening, strict=True)}
     for array, store in stores.items():
-        chunk = np.prod(store.chunk_layout.read_chunk.shape, dtype=float) * array.dtype.itemsize
+        chunk = (
+            math.prod(size or 1 for size in store.chunk_layout.read_chunk.shape or ())
+            * array.dtype.itemsize
+        )
         if (
             store.shape != array.shape
             or store.dtype.name != array.dtype.name

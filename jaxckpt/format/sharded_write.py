@@ -66,7 +66,8 @@ class ShardedWrite:
             "gs://"
         ) and not importlib.util.find_spec("tensorflow"):
             raise UnsupportedError(
-                "Sharded saves to gs:// need TensorFlow: install jaxckpt's extra 'gfile', or pass gather=True."
+                "Sharded saves to gs:// need TensorFlow: install jaxckpt's extra 'gfile', "
+                "or pass gather=True."
             )
         self._attempt.begin()
         self._folder.make_folder()

@@ -49,16 +49,23 @@ def open_one_file(location: Location) -> "StepReader | None":
         if set(manifest.files) != {names.THIS_FILE} or manifest.sharded:
             raise CorruptError(f"{location} is not a valid checkpoint: it names other files.")
         cleanup.pop_all()
-    return StepReader(location, manifest, _Data(source, 8 + length))
+    return StepReader(location, manifest, _Data(source, 8 + length, text.decode()))
 
 
 class _Data(Source):
     """A one-file checkpoint after its header. The manifest in the header counts from here."""
 
-    def __init__(self, file: Source, start: int) -> None:
+    def __init__(self, file: Source, start: int, manifest: str) -> None:
         super().__init__(file.location, file.size - start)
         self._file = file
         self._start = start
+        self._manifest = manifest
+
+    def entries(self) -> bytes:
+        """What is left of the header without the manifest: see `ArrayFile.entries`."""
+        header = self._file.read(8, self._start - 8).rstrip(b" ")
+        metadata = '{"__metadata__":' + json.dumps({METADATA_KEY: self._manifest})
+        return header.removeprefix(metadata.encode()).removeprefix(b",").removesuffix(b"}")
 
     def read_into(self, offset: int, buffer: Array) -> None:
         self._file.read_into(self._start + offset, buffer)
@@ -142,7 +149,7 @@ class StepReader(Reader):
         self._check_sizes([name])
         record = self.manifest.files[name]
         with self._open(name) as source:
-            head = source.read(0, record.head)
+            head = source.entries() if isinstance(source, _Data) else source.read(0, record.head)
             if checksum(head) != record.checksum:
                 raise CorruptError(f"{source.location} is damaged: its checksum does not match.")
         return head

@@ -113,7 +113,7 @@ def write_one_file(
         file = ArrayFile(names.THIS_FILE, tensors_of(arrays, cut=False))
     # The header comes first and holds the checksums, so they take a pass of their own.
     run_all(lambda each: collections.deque(recording(each, file.name, 0), 0), file.tensors)
-    manifest.files[file.name] = FileRecord(file.data_size, 0, checksum(b""))
+    manifest.files[file.name] = FileRecord(file.data_size, 0, checksum(file.entries().encode()))
     header = file.header({METADATA_KEY: manifests.dumps(manifest).decode()})
     if len(header) > LARGEST_HEADER:
         raise UnsupportedError(

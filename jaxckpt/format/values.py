@@ -181,7 +181,7 @@ def _decode_dtype(encoded: Any, depth: int = 0) -> np.dtype[Any]:
         # Never "O": bytes from a file must not become pointers.
         if text[1] not in "biufcSUVMm" or not text[2:].replace("[", "").rstrip("]").isalnum():
             raise ValueError("an unknown dtype")
-        return np.dtype(text)
+        return np.dtype(str(text))
     if "base" in encoded and depth:
         return np.dtype((_decode_dtype(encoded["base"], depth + 1), tuple(encoded["shape"])))
     members = expect(list, encoded["fields"])

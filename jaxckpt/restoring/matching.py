@@ -95,7 +95,7 @@ class Matcher:
     def plain(
         self, node: Node, *, as_saved: bool = False, guides: dict[str, Any] | None = None
     ) -> Any:
-        """A stored subtree with no template. `guides` are template leaves to follow where they fit."""
+        """A stored subtree with no template. `guides` are leaves to follow where they fit."""
         if node.name in self.skip and (node.name or isinstance(node, Leaf)):
             return guides.get(node.name, _LEFT_OUT) if guides else _LEFT_OUT
         if isinstance(node, Leaf):
@@ -179,8 +179,8 @@ class Matcher:
             return template
         if not self._options.allow_pickle:
             raise UnsupportedError(
-                f"{shown(name)} is a pickled {value.description}. If you trust the checkpoint, pass "
-                f"allow_pickle=True; to keep the template's, skip=[{name!r}]."
+                f"{shown(name)} is a pickled {value.description}. If you trust the checkpoint, "
+                f"pass allow_pickle=True; to keep the template's, skip=[{name!r}]."
             )
         return self._objects()[value.index]
 

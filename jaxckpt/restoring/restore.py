@@ -46,12 +46,18 @@ class Restore:
         self._reader = reader
         self._options = options
         self._loads = Loads(reader, collective=collective)
+        # What `jaxckpt convert` wrote gets the same allowances as the file that it came from.
+        origin = reader.metadata.get("converted_from")
+        carried = origin.get("optional_names") if isinstance(origin, dict) else None
+        self._optional = reader.optional_names | set(
+            map(str, carried) if isinstance(carried, list) else ()
+        )
         root = (options.only or "").strip("/")
         self._matcher = Matcher(
             self._loads,
             options,
             root,
-            is_foreign=reader.format_name != "jaxckpt",
+            is_foreign=reader.format_name != "jaxckpt" or isinstance(origin, dict),
             own_value=self._own_value,
             objects=lambda: self._pickled.objects if self._pickled else [],
         )
@@ -138,14 +144,15 @@ class Restore:
             width = min(60, max(len(shown(name)) for name, _ in differences))
             lines = "".join(f"\n  {shown(name):{width}}  {line}" for name, line in differences)
             raise MismatchError(
-                f"{where} does not fit the template ({len(differences)} of {total} leaves):{lines}\n"
-                "To load a part, pass only=... or skip=[...]; to keep the template's value for "
-                "missing leaves and pass over extra ones, strict=False."
+                f"{where} does not fit the template ({len(differences)} of {total} leaves):"
+                f"{lines}\nTo load a part, pass only=... or skip=[...]; to keep the template's "
+                "value for missing leaves and pass over extra ones, strict=False."
             )
         if (matcher.missing or extra) and not matcher.matched:
             raise MismatchError(
-                f"No leaf of {where} matches the template. It has {listing(list(extra), 5) or 'none'}; "
-                f"the template has {listing(matcher.missing, 5) or 'none'}. Try only=... or rename=..."
+                f"No leaf of {where} matches the template. It has "
+                f"{listing(list(extra), 5) or 'none'}; the template has "
+                f"{listing(matcher.missing, 5) or 'none'}. Try only=... or rename=..."
             )
         if matcher.replicated.unused and not (has_template or root or matcher.skip):
             for branch in Flat(self._reader.tree).branches:
@@ -167,7 +174,7 @@ class Restore:
                 logger.warning(message, where, listing(names))
 
     def _is_optional(self, name: str) -> bool:
-        optional = self._reader.optional_names
+        optional = self._optional
         while optional and name and name not in optional:
             name = name.rpartition("/")[0]
         return name in optional

@@ -85,20 +85,13 @@ def like_template(
 
 def number_as_array(number: Any, wanted: StoredArray, dtypes: Dtypes) -> Array:
     """A saved Python number in a template's dtype, as when step 0 meets a trained template."""
-    if type(number) in (bool, int, float, complex) and not wanted.key_impl:
-        try:
-            with np.errstate(all="ignore"):
-                values = (
-                    np.asarray(number).astype(wanted.dtype)
-                    if _can_cast(np.asarray(number).dtype, wanted.dtype)
-                    else None
-                )
-            if values is not None and (
-                dtypes == "template" or values.item() == number or number != number
-            ):
-                return values
-        except (OverflowError, TypeError, ValueError):
-            pass
+    saved = np.asarray(number) if type(number) in (bool, int, float, complex) else None
+    if saved is not None and not wanted.key_impl and _can_cast(saved.dtype, wanted.dtype):
+        with np.errstate(all="ignore"):
+            values = saved.astype(wanted.dtype)
+        is_exact = values.item() == number or (number != number and values != values)
+        if is_exact or dtypes == "template":
+            return values
     raise Difference(f"saved {sketch(number)}, template {summary(wanted)}")
 
 

@@ -1,6 +1,7 @@
 """Runs one write at a time in a thread, and makes sure that its failure is heard."""
 
 import atexit
+import functools
 import logging
 import os
 import sys
@@ -50,15 +51,10 @@ class Background:
             raise error
 
 
+@functools.cache
 def finish_before_thread_pools_close() -> None:
     """Orbax writes through `concurrent.futures`, which Python stops before it waits for threads."""
-    global _is_registered
-    if not _is_registered:
-        _is_registered = True
-        threading._register_atexit(_join_all)  # type: ignore[attr-defined]
-
-
-_is_registered = False
+    threading._register_atexit(_join_all)  # type: ignore[attr-defined]
 
 
 def _join_all() -> None:
@@ -80,4 +76,5 @@ def _fail_the_program() -> None:
         os._exit(1)  # An `atexit` handler has no other way to set the exit status.
 
 
-os.register_at_fork(after_in_child=lambda: (_unheard.clear(), _running.clear()))
+os.register_at_fork(after_in_child=_unheard.clear)
+os.register_at_fork(after_in_child=_running.clear)

@@ -115,7 +115,7 @@ class Draft:
         outgoing = _outgoing(leaf.name, leaf.value, False)
         if outgoing is None:
             raise UnsupportedError(
-                f"Cannot save {shown(leaf.name)}: a PerHost cannot hold a {type(leaf.value).__name__}."
+                f"Cannot save {shown(leaf.name)}: a PerHost holds no {type(leaf.value).__name__}."
             )
         if not getattr(outgoing.value, "is_fully_addressable", True) and not is_held_by(
             outgoing.value, jax.process_index()
@@ -171,8 +171,6 @@ def _stored_branch(branch: Branch, children: list[Any]) -> Any:
     kind, keys = branch.level.kind, branch.level.keys
     if kind is None:
         return children[0]
-    if not issubclass(kind, dict):
-        return kind(children)
     try:
         stored = assemble(
             kind, [key if type(key) is str else plain_key(key) for key in keys], children

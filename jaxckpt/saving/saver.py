@@ -213,7 +213,7 @@ class Save:
         def write() -> Any:
             try:
                 if self._cluster.index == 0:
-                    self._attempt.write(self._files, self._pickled)
+                    self._saver.writer.write(self._attempt, self._files, self._pickled)
             finally:
                 self._files = []
                 checksums = self._sharded.finish() if self._sharded else None

@@ -34,7 +34,7 @@ def save_single(
         if draft.sharded:
             raise UnsupportedError(
                 f"save acts in one process, which does not hold all of "
-                f"{listing([each.name for each in draft.sharded])}. Use a Checkpointer on all hosts."
+                f"{listing([each.name for each in draft.sharded])}. Use a Checkpointer."
             )
         _check_free(location, overwrite=overwrite, one_file=one_file)
         draft.check_replicas()

@@ -11,9 +11,14 @@ from jaxckpt.buffers import Array
 from jaxckpt.tree.stored import ArrayKind, StoredArray
 
 
+def array_kind(value: Any) -> ArrayKind | None:
+    """`jax.ShapeDtypeStruct` counts as a JAX array."""
+    kind: Any = type(value)
+    return _kind_of_class(kind)
+
+
 @functools.lru_cache(maxsize=256)
-def array_kind(kind: type) -> ArrayKind | None:
-    """For the class of a leaf. `jax.ShapeDtypeStruct` counts as a JAX array."""
+def _kind_of_class(kind: type) -> ArrayKind | None:
     if kind in (np.ndarray, np.memmap, np.recarray):  # Other subclasses hold more than values.
         return "numpy"
     if issubclass(kind, np.generic):
@@ -30,18 +35,19 @@ def array_kind(kind: type) -> ArrayKind | None:
 
 def describe(value: Any) -> StoredArray | None:
     """What `value` would be stored as; None if it is no array that bytes can hold."""
-    kind = array_kind(type(value))
+    kind = array_kind(value)
     if kind is None:
         return None
     dtype = value.dtype
     if kind == "torch":
-        dtype = dtype_named(str(dtype).removeprefix("torch."))
-        is_dense = dtype is not None and str(value.layout) == "torch.strided"
-        return StoredArray(tuple(value.shape), dtype, kind) if is_dense else None
+        named = dtype_named(str(dtype).removeprefix("torch."))
+        if named is None or str(value.layout) != "torch.strided":
+            return None
+        return StoredArray(tuple(value.shape), named, kind)
     if isinstance(dtype, np.dtype):
         weak = kind == "jax" and bool(value.weak_type)
         return None if dtype.hasobject else StoredArray(value.shape, dtype, kind, weak)
-    if not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    if not jax.numpy.issubdtype(dtype, jax.dtypes.prng_key):
         return None
     impl = dtype._impl
     shape = (*value.shape, *impl.key_shape)

@@ -53,7 +53,7 @@ def opener_for(value: Any) -> Opener | None:
     return _open_dict_subclass if isinstance(value, dict) else None
 
 
-def assemble(kind: type, keys: Sequence[Any], children: list[Any]) -> Any:
+def assemble(kind: Any, keys: Sequence[Any], children: list[Any]) -> Any:
     """Makes a stored container."""
     return kind(zip(keys, children, strict=True)) if issubclass(kind, dict) else kind(children)
 
@@ -121,7 +121,9 @@ def _open_pytree(node: Any) -> Level:
         kind = dict
     elif keys and keys == list(range(len(keys))):
         kind = list
-    return Level(kind, keys, [child for _, child in pairs], structure.unflatten)
+    return Level(
+        kind, keys, [child for _, child in pairs], lambda new: jax.tree.unflatten(structure, new)
+    )
 
 
 def _plain_key(entry: Any) -> Any:

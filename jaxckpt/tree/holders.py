@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
 
@@ -29,7 +30,8 @@ def _by_methods(getter: str, setter: str, fixed: Literal["names", "shapes", "not
 
 
 def _nnx_state(owner: Any) -> Any:
-    return sys.modules["flax.nnx"].state(owner)
+    # New variables: those of `nnx.state` are the object's own, and change with it.
+    return jax.tree.map(lambda leaf: leaf, sys.modules["flax.nnx"].state(owner))
 
 
 def _nnx_update(owner: Any, state: Any) -> None:

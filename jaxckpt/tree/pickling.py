@@ -40,7 +40,7 @@ def dumps(flat: Flat, unknown: Sequence[Leaf]) -> tuple[bytes, list[Any]]:
     arrays: dict[int, tuple[int, Any]] = {}
     try:
         template = fold(flat.root, _hollow_leaf, _hollow_branch)
-        data = _dump((template, [leaf.value for leaf in unknown]), arrays, by_name=True)
+        data = _dump((template, [leaf.value for leaf in unknown]), arrays)
     except Exception as error:
         suspects: list[Leaf | Branch] = [*unknown, *(b for b in flat.branches if b.level.holder)]
         name = next((each.name for each in suspects if not _can_dump(each.value)), "")
@@ -59,7 +59,7 @@ def loads(data: bytes, arrays: Sequence[Any], where: object) -> Pickled:
 
 
 def _hollow_leaf(leaf: Leaf) -> Any:
-    return SLOT if isinstance(leaf.value, PerHost) or array_kind(type(leaf.value)) else leaf.value
+    return SLOT if isinstance(leaf.value, PerHost) or array_kind(leaf.value) else leaf.value
 
 
 def _hollow_branch(branch: Branch, children: list[Any]) -> Any:
@@ -82,26 +82,22 @@ class _Call:
 
 def _can_dump(value: Any) -> bool:
     try:
-        return bool(_dump(value, {}, by_name=True))
+        return bool(_dump(value, {}))
     except Exception:
         return False
 
 
-def _dump(value: Any, arrays: dict[int, tuple[int, Any]], *, by_name: bool) -> bytes:
+def _dump(value: Any, arrays: dict[int, tuple[int, Any]]) -> bytes:
     import dill
 
     definitions: dict[int, Any] = {}
 
     def persistent_id(item: Any) -> Any:
-        if item is SLOT:
-            return ("slot",)
-        if _is_array(item):
-            return ("array", arrays.setdefault(id(item), (len(arrays), item))[0])
-        if by_name and _is_defined_in_main(item):
-            if id(item) not in definitions:
-                definitions[id(item)] = ("main", item.__name__, _definition(item, arrays))
-            return definitions[id(item)]
-        return None
+        if not _is_defined_by_program(item):
+            return _array_id(item, arrays)
+        if id(item) not in definitions:
+            definitions[id(item)] = ("defined", item.__qualname__, _definition(item, arrays))
+        return definitions[id(item)]
 
     buffer = io.BytesIO()
     pickler = dill.Pickler(buffer, protocol=5, recurse=True)
@@ -110,45 +106,61 @@ def _dump(value: Any, arrays: dict[int, tuple[int, Any]], *, by_name: bool) -> b
     return buffer.getvalue()
 
 
-def _is_array(item: Any) -> bool:
-    kind = array_kind(type(item))
-    if kind in (None, "scalar") or isinstance(item, jax.ShapeDtypeStruct):
-        return False
-    # A torch Parameter pickles itself around a plain tensor, which then comes by here.
-    return (kind != "torch" or type(item).__name__ == "Tensor") and describe(item) is not None
+def _array_id(item: Any, arrays: dict[int, tuple[int, Any]]) -> Any:
+    if item is SLOT:
+        return ("slot",)
+    kind = array_kind(item)
+    if kind in (None, "scalar") or isinstance(item, jax.ShapeDtypeStruct) or not describe(item):
+        return None
+    if kind == "torch" and type(item).__name__ != "Tensor":
+        return None  # A Parameter pickles itself around a plain tensor, which then comes by here.
+    return ("array", arrays.setdefault(id(item), (len(arrays), item))[0])
 
 
-def _is_defined_in_main(item: Any) -> bool:
+def _is_defined_by_program(item: Any) -> bool:
+    """Whether it is a class or function that another program cannot import."""
+    if isinstance(item, type) and "<locals>" in item.__qualname__:
+        return True
     return (
         isinstance(item, type | types.FunctionType)
         and item.__module__ == "__main__"
-        and getattr(sys.modules["__main__"], item.__name__, None) is item
+        and getattr(sys.modules["__main__"], item.__qualname__, None) is item
     )
 
 
 def _definition(item: Any, arrays: dict[int, tuple[int, Any]]) -> bytes | None:
-    """A copy of a class or function, for a program that has none of that name."""
+    """A copy of a class or function. dill cannot make one of a Flax module's class."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, inner: Any) -> Any:
+            return _array_id(inner, arrays)
+
+    buffer = io.BytesIO()
     try:
-        return _dump(item, arrays, by_name=False)
+        Pickler(buffer, protocol=5).dump(item)
     except Exception:
-        return None
+        if "<locals>" in item.__qualname__:
+            raise
+        return None  # The program that saved it still finds it by name.
+    return buffer.getvalue()
 
 
 def _load(data: bytes, arrays: Sequence[Any]) -> Any:
     import dill
 
-    definitions: dict[str, Any] = {}
+    copies: dict[bytes, Any] = {}
 
     def persistent_load(reference: tuple[Any, ...]) -> Any:
-        if reference[0] != "main":
+        if reference[0] != "defined":
             return SLOT if reference[0] == "slot" else arrays[reference[1]]
         # The program's own class where it has one: a copy would be another pytree type to `jit`.
         _, name, definition = reference
         if hasattr(sys.modules["__main__"], name) or definition is None:
             return getattr(sys.modules["__main__"], name)
-        if name not in definitions:
-            definitions[name] = _registered(_load(definition, arrays))
-        return definitions[name]
+        if definition not in copies:
+            copies[definition] = _registered(_load(definition, arrays))
+        return copies[definition]
 
     unpickler = dill.Unpickler(io.BytesIO(data), ignore=True)
     unpickler.persistent_load = persistent_load

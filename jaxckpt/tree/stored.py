@@ -7,6 +7,7 @@ Its containers are exactly `dict`, `list`, `tuple`, `Fields` and `HostValues`. I
 import dataclasses
 import math
 from collections.abc import Iterable
+from types import EllipsisType
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -73,7 +74,7 @@ def region_shape(region: Region) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in region)
 
 
-def region_index(region: Region, within: Region | None = None) -> Any:
+def region_index(region: Region, within: Region | None = None) -> tuple[slice | EllipsisType, ...]:
     """The NumPy index of `region`, in the whole array or in an array that holds `within`."""
     origins = [start for start, _ in within] if within else [0] * len(region)
     slices = (
