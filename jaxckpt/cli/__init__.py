@@ -1,0 +1,5 @@
+"""The `jaxckpt` command."""
+
+from jaxckpt.cli.program import main
+
+__all__ = ["main"]

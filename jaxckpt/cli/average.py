@@ -1,0 +1,93 @@
+"""`jaxckpt average`: the mean or the EMA of checkpoints, written in any format."""
+
+import argparse
+
+from jaxckpt.averaging import RunningAverage
+from jaxckpt.cli import arguments, export, sources
+from jaxckpt.cli.terminal import Report, UsageError, counted, progress
+from jaxckpt.restoring.options import LoadOptions
+from jaxckpt.storage import Location
+from jaxckpt.store.finding import Step
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        type=arguments.path,
+        metavar="SRC",
+        help="checkpoints in any format, in order; or one run's folder, for all its steps",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        type=arguments.path,
+        metavar="DST",
+        help="the file or folder to write",
+    )
+    arguments.flag(
+        parser,
+        "decay",
+        type=arguments.fraction,
+        help="an EMA with this decay, and not the uniform mean",
+    )
+    arguments.flag(
+        parser,
+        "last",
+        type=arguments.count,
+        metavar="N",
+        help="of one run's steps, only the newest N",
+    )
+    arguments.flag(
+        parser,
+        "step",
+        type=arguments.step,
+        action="append",
+        default=[],
+        help='take this step of each run: a number or "best" (may be repeated)',
+    )
+    export.add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> Report:
+    inputs = _inputs(args)
+    output = export.Export(args, args.output)
+    options = LoadOptions(
+        only=args.only,
+        skip=args.skip,
+        rename=output.rename,
+        dtypes="saved" if args.dtype else "match",
+    )
+    running = RunningAverage(args.decay, options)
+    taken, titles = [], []
+    with progress("averaging", len(inputs), "") as bar:
+        for number, (path, step) in enumerate(inputs, 1):
+            with sources.opened(path, step) as reader:
+                running.add(reader)
+                taken.append(sources.identity(reader))
+                titles.append(f"  {sources.title(reader)}")
+                bar.update()
+                if number == len(inputs):
+                    record = {"decay": args.decay, "of": [each["path"] for each in taken]}
+                    mean = running.result(reader, unrounded=args.dtype is not None)
+                    report = output.write(mean, {"average": record})
+    kind = "mean" if args.decay is None else f"EMA, with decay {args.decay},"
+    lines = [f"The {kind} of {counted(len(taken), 'checkpoint')}:", *titles, *report.lines]
+    return Report({"sources": taken, "decay": args.decay} | report.data, lines)
+
+
+def _inputs(args: argparse.Namespace) -> list[tuple[Location, Step]]:
+    paths = [arguments.place(args, path) for path in args.sources]
+    if args.last and (args.step or len(paths) > 1):
+        raise UsageError("--last is for one run's folder, and without --step.")
+    if args.step or len(paths) > 1:
+        return [(path, step) for path in paths for step in args.step or [None]]
+    steps = [choice.step for choice in sources.all_in(paths[0]) if choice.step is not None]
+    if len(steps) < (args.last or 2):
+        raise UsageError(
+            f"{paths[0]} holds {counted(len(steps), 'step')}, and this needs "
+            f"{args.last or 'at least 2'}. "
+            "Name a run's folder that has enough, or several checkpoints."
+        )
+    return [(paths[0], step) for step in steps[-(args.last or len(steps)) :]]

@@ -1,0 +1,124 @@
+"""`jaxckpt ls`: the steps of a run."""
+
+import argparse
+import os
+import time
+from typing import Any
+
+from jaxckpt.cli import arguments, sources
+from jaxckpt.cli.terminal import (
+    FOUND,
+    OK,
+    Report,
+    age_text,
+    counted,
+    note,
+    number_text,
+    size_text,
+    table,
+)
+from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
+from jaxckpt.policy import BestRule, StepSummary, best_first
+from jaxckpt.storage import Location
+from jaxckpt.store import listing
+from jaxckpt.store.finding import Choice, open_choice
+from jaxckpt.threads import run_all
+
+_MOST_METRICS = 6
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", type=arguments.path, metavar="DIR", help="a run's folder")
+
+
+def run(args: argparse.Namespace) -> Report:
+    folder = arguments.place(args, args.directory)
+    choices = sources.all_in(folder)
+    described = run_all(lambda choice: _describe(folder, choice), choices)
+    found = [each for each in described if each is not None]
+    steps = [step for step, _ in found]
+    rule = next((rule for _, rule in reversed(found) if rule), None)
+    if rule:
+        ranked = best_first(rule, (StepSummary(each["step"], 0, each["metrics"]) for each in steps))
+        for each in steps:
+            each["best"] = [each["step"]] == ranked[:1]
+    listed = {each["step"] for each in steps}
+    unfinished = [step for step in listing.step_entries(folder) if step not in listed]
+    lines = _table(steps, rule, with_names=any(choice.kind != "step" for choice in choices))
+    if unfinished:
+        lines.append(
+            f"{counted(len(unfinished), 'more step')} unfinished or set aside: see `jaxckpt prune`."
+        )
+    for each in steps:
+        if each["error"]:
+            note(each["error"])
+    data = {
+        "path": str(folder),
+        "steps": steps,
+        "best_rule": rule and rule._asdict(),
+        "unfinished": unfinished,
+    }
+    return Report(data, lines, FOUND if any(each["status"] == "damaged" for each in steps) else OK)
+
+
+def _describe(folder: Location, choice: Choice) -> tuple[dict[str, Any], BestRule | None] | None:
+    """None for a step that has been pruned meanwhile."""
+    location, rule = sources.location_of(folder, choice), None
+    step: dict[str, Any] = {
+        "step": choice.step,
+        "path": str(location),
+        "format": None,
+        "saved_at": None,
+        "bytes": None,
+        "metrics": {},
+        "best": False,
+        "status": "ok",
+        "error": None,
+    }
+    try:
+        if choice.kind == "step" and choice.step is not None:
+            manifest = listing.manifest_of(folder, choice.step)
+            rule = manifest.best
+            step.update(format="jaxckpt", saved_at=manifest.saved_at, metrics=manifest.metrics)
+            if not manifest.sharded:
+                step["bytes"] = sum(file.size for file in manifest.files.values())
+        else:
+            with open_choice(folder, choice) as reader:
+                step.update(step=reader.step, format=reader.format_name, metrics=reader.metrics)
+                step["saved_at"] = reader.saved_at or _changed_at(location)
+    except NotFoundError:
+        return None
+    except (CorruptError, UnsupportedError) as error:
+        step["status"] = "damaged" if isinstance(error, CorruptError) else "unreadable"
+        step["error"] = str(error)
+    step["bytes"] = step["bytes"] or sources.stored_size(location)
+    return step, rule
+
+
+def _changed_at(location: Location) -> float | None:
+    """Most formats record no time, and the file's own is the next best."""
+    return os.path.getmtime(location.local_path) if location.local_path else None
+
+
+def _table(steps: list[dict[str, Any]], rule: BestRule | None, with_names: bool) -> list[str]:
+    every = dict.fromkeys(
+        [*([rule.metric] if rule else []), *(n for s in steps for n in s["metrics"])]
+    )
+    metrics, now = list(every)[:_MOST_METRICS], time.time()
+
+    def row(step: dict[str, Any]) -> list[str]:
+        remarks = [step["path"].rpartition("/")[2]] * with_names + ["best"] * step["best"]
+        return [
+            number_text(step["step"]),
+            "" if step["saved_at"] is None else age_text(now - step["saved_at"]),
+            size_text(step["bytes"]),
+            *(number_text(step["metrics"].get(name)) for name in metrics),
+            "  ".join(remarks + [step["status"]] * (step["status"] != "ok")),
+        ]
+
+    lines = table(
+        ["step", "age", "size", *metrics, ""], map(row, steps), numbers=range(3 + len(metrics))
+    )
+    if len(every) > len(metrics):
+        lines.append(f"--json gives {counted(len(every) - len(metrics), 'more metric')}.")
+    return lines

@@ -1,0 +1,207 @@
+"""`jaxckpt prune`: deletes what was set aside or left unfinished, and steps that are not wanted."""
+
+import argparse
+import contextlib
+import dataclasses
+from typing import NamedTuple
+
+from jaxckpt.cli import arguments, sources
+from jaxckpt.cli.terminal import Report, UsageError, confirmed, size_text, table
+from jaxckpt.errors import ConflictError, CorruptError, NotFoundError, UnsupportedError
+from jaxckpt.format import names, step_writer
+from jaxckpt.format.manifest import Manifest
+from jaxckpt.limits import MAX_MANIFEST_BYTES
+from jaxckpt.policy import Keep, StepSummary, steps_to_keep
+from jaxckpt.storage import Entry, Location
+from jaxckpt.store import listing
+
+
+class _Waste(NamedTuple):
+    """What is to go from one step's folder."""
+
+    step: int
+    reason: str
+    entries: tuple[Entry, ...]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", type=arguments.path, metavar="DIR", help="a run's folder")
+    arguments.flag(
+        parser,
+        "keep_last",
+        type=arguments.count,
+        metavar="N",
+        help="also delete finished steps: all but the newest N, the best and those of "
+        "--keep_every_steps",
+    )
+    arguments.flag(
+        parser,
+        "keep_best",
+        type=arguments.count_or_zero,
+        metavar="N",
+        help="with --keep_last: keep the best N by the run's own rule (default: 1)",
+    )
+    arguments.flag(
+        parser,
+        "keep_every_steps",
+        type=arguments.count,
+        metavar="N",
+        help="with --keep_last: keep the first step at or after each multiple of N",
+    )
+    arguments.flag(
+        parser,
+        "unfinished",
+        action="store_true",
+        help="no job is running: also delete unfinished saves from the newest step on",
+    )
+    parser.add_argument("-y", "--yes", action="store_true", help="act without asking")
+
+
+def run(args: argparse.Namespace) -> Report:
+    if not args.keep_last and (args.keep_best is not None or args.keep_every_steps):
+        raise UsageError("--keep_best and --keep_every_steps need --keep_last.")
+    folder = arguments.place(args, args.directory)
+    if not listing.step_entries(folder):
+        sources.own_steps(folder)
+    plan, in_flight = _plan(folder, args)
+    if any(waste.reason != "unfinished" for waste in plan):
+        _check_newest(folder)
+    sizes = [_size(folder, waste) for waste in plan]
+    size = size_text(sum(sizes))
+    rows = (
+        [str(waste.step), size_text(each), waste.reason]
+        for waste, each in zip(plan, sizes, strict=True)
+    )
+    lines = table(["step", "size", "why"], rows, numbers=(0, 1)) if plan else []
+    done = bool(plan) and (args.yes or confirmed(f"Delete {size} for good?", lines))
+    if done:
+        # A job may have saved while the question was open.
+        still = set(_plan(folder, args)[0])
+        if not still.issuperset(plan):
+            raise ConflictError(
+                f"A job has changed {folder} meanwhile, so nothing was deleted. Try again."
+            )
+        for waste in plan:
+            _delete(listing.step_location(folder, waste.step), waste.entries)
+        lines.append(f"Deleted {size} from {folder}.")
+    elif plan:
+        lines.append(
+            f"This would delete {size} from {folder}. Nothing was changed. To act, pass --yes."
+        )
+    else:
+        lines.append(f"Nothing to delete in {folder}.")
+    if in_flight:
+        lines.append(
+            f"A job may be writing step {', '.join(map(str, in_flight))}. If none is running, "
+            "--unfinished deletes its unfinished files."
+        )
+    found = [
+        {"step": waste.step, "reason": waste.reason, "bytes": each}
+        for waste, each in zip(plan, sizes, strict=True)
+    ]
+    data = {
+        "path": str(folder),
+        "delete": found,
+        "bytes": sum(sizes),
+        "left_alone": in_flight,
+        "done": done,
+    }
+    return Report(data, lines)
+
+
+def _size(run: Location, waste: _Waste) -> int:
+    folder = listing.step_location(run, waste.step)
+    return sum(sources.stored_size(folder / entry.name) for entry in waste.entries)
+
+
+def _check_newest(run: Location) -> None:
+    """Older steps, and those set aside, may be all that is left of the run."""
+    try:
+        with sources.opened(run, sources.own_steps(run)[-1]) as reader:
+            sources.read_every_byte(reader)
+    except CorruptError as error:
+        raise CorruptError(
+            f"Nothing was deleted, as the newest step is not sound. {error}\nFirst rewind the run "
+            "to a sound step."
+        ) from error
+
+
+def _plan(run: Location, args: argparse.Namespace) -> tuple[list[_Waste], list[int]]:
+    """Also returns the steps whose unfinished files may be those of a save in flight."""
+    newest = listing.newest_step(run)
+    plan, in_flight, finished = [], [], {}
+    folders = listing.step_entries(run)
+    for step, entry in folders.items():
+        folder = listing.step_location(run, step)
+        # Listed before the manifest is read: a save that ends in between is then seen as finished.
+        entries = sorted(folder.entries())
+        manifest: Manifest | None = None
+        try:
+            manifest = finished[step] = listing.manifest_of(run, step)
+        except NotFoundError:
+            pass
+        except (CorruptError, UnsupportedError):
+            continue  # There is no telling which of its files it needs.
+        if entry.is_link:
+            continue
+        needed = manifest.payload() if manifest else set()
+        spare = [
+            each for each in entries if names.is_payload(each.name) and each.name not in needed
+        ]
+        aside = [each for each in entries if names.SET_ASIDE.fullmatch(each.name)]
+        if (newest is None or step >= newest) and not args.unfinished:
+            named = _tokens_in(folder, aside)
+            safe = [each for each in spare if not named.isdisjoint(names.TOKEN.findall(each.name))]
+            in_flight += [step] * (safe != spare)
+            spare = safe
+        if aside or spare:
+            reasons = {each.name.split(".")[1] for each in aside} or {"unfinished"}
+            plan.append(_Waste(step, " and ".join(sorted(reasons)), (*spare, *aside)))
+    for step in _unwanted(finished, args):
+        if finished[step].step == step and not folders[step].is_link:
+            needed = finished[step].payload() | {names.MANIFEST}
+            entries = sorted(listing.step_location(run, step).entries())
+            plan.append(
+                _Waste(step, "not kept", tuple(each for each in entries if each.name in needed))
+            )
+    return sorted(plan), in_flight
+
+
+def _tokens_in(folder: Location, manifests: list[Entry]) -> set[str]:
+    """By their text, as a manifest that was set aside may be too damaged to parse."""
+    tokens = set()
+    for entry in manifests:
+        with contextlib.suppress(NotFoundError):
+            text = (folder / entry.name).read_bytes(MAX_MANIFEST_BYTES).decode(errors="replace")
+            for kind in (names.ARRAYS, names.OBJECTS, names.SHARDED):
+                tokens.update(names.TOKEN.findall(" ".join(kind.findall(text))))
+    return tokens
+
+
+def _unwanted(finished: dict[int, Manifest], args: argparse.Namespace) -> list[int]:
+    if not args.keep_last:
+        return []
+    rule = next((each.best for each in reversed(finished.values()) if each.best), None)
+    if args.keep_best and rule is None:
+        raise UsageError('--keep_best needs a rule for "best", and this run has recorded none.')
+    keep = Keep(last=args.keep_last, every_steps=args.keep_every_steps)
+    if rule:
+        best = 1 if args.keep_best is None else args.keep_best
+        keep = dataclasses.replace(keep, best=best, metric=rule.metric, mode=rule.mode)
+    kept = steps_to_keep(
+        keep, [StepSummary(step, each.saved_at, each.metrics) for step, each in finished.items()]
+    )
+    return [step for step in finished if step not in kept]
+
+
+def _delete(folder: Location, entries: tuple[Entry, ...]) -> None:
+    # A step's manifest goes first, so that a crash leaves it unfinished and not damaged. One that
+    # was set aside goes last, so that the next prune still knows what belonged to it.
+    if any(entry.name == names.MANIFEST for entry in entries):
+        (folder / names.MANIFEST).delete()
+        folder.sync_folder()
+    step_writer.delete_payload(folder, entries)
+    for entry in entries:
+        if names.SET_ASIDE.fullmatch(entry.name):
+            (folder / entry.name).delete()
+    folder.remove_folder()

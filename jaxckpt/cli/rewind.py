@@ -1,0 +1,48 @@
+"""`jaxckpt rewind`: sets a run's later steps aside."""
+
+import argparse
+
+from jaxckpt.cli import arguments, sources
+from jaxckpt.cli.terminal import Report, confirmed, counted
+from jaxckpt.errors import ConflictError
+from jaxckpt.policy import Keep
+from jaxckpt.store.writer import RunWriter, steps_after
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "directory", type=arguments.path, metavar="DIR", help="a run's folder; stop its job first"
+    )
+    parser.add_argument(
+        "step",
+        type=arguments.step,
+        metavar="STEP",
+        help='the step to go on from: a number or "best"',
+    )
+    parser.add_argument("-y", "--yes", action="store_true", help="act without asking")
+
+
+def run(args: argparse.Namespace) -> Report:
+    folder = arguments.place(args, args.directory)
+    sources.own_steps(folder)
+    with sources.opened(folder, args.step) as reader:
+        sources.read_every_byte(reader)
+    step = reader.step
+    assert step is not None
+    later = steps_after(folder, step)
+    data = {"path": str(folder), "step": step, "set_aside": later, "done": False}
+    if not later:
+        return Report(data, [f"Step {step} is already the newest in {folder}."])
+    what = f"{counted(len(later), 'step')} of {folder}: {', '.join(map(str, later))}."
+    if not (args.yes or confirmed(f"Rewind to step {step}?", [f"This sets aside {what}"])):
+        return Report(
+            data, [f"This would set aside {what}", "Nothing was changed. To act, pass --yes."]
+        )
+    if steps_after(folder, step) != later:
+        raise ConflictError(f"A job has saved in {folder} meanwhile. Stop it, and then rewind.")
+    RunWriter(folder, Keep(last=None)).rewind(step)
+    lines = [
+        f"Set aside {what}",
+        f"The run goes on from step {step}. `jaxckpt prune` frees their space.",
+    ]
+    return Report(data | {"done": True}, lines)

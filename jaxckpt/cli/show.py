@@ -1,0 +1,118 @@
+"""`jaxckpt show`: the leaves of one checkpoint."""
+
+import argparse
+import dataclasses
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxckpt.cli import arguments, sources
+from jaxckpt.cli.selection import leaves_in, select
+from jaxckpt.cli.streaming import requests_for, streamed, total_size
+from jaxckpt.cli.terminal import Report, counted, number_text, plain, progress, size_text, table
+from jaxckpt.cli.values import Stats, holds_numbers
+from jaxckpt.format.reader import Reader
+from jaxckpt.tree.arrays import seen_as
+from jaxckpt.tree.stored import Opaque, StoredArray
+
+_LONGEST_VALUE = 60
+_LONGEST_METADATA = 300
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path", type=arguments.path, metavar="PATH", help="a checkpoint, or a run's folder"
+    )
+    arguments.step_flag(parser)
+    arguments.only_flags(parser)
+    arguments.flag(
+        parser,
+        "stats",
+        action="store_true",
+        help="read the arrays, and add their ranges and counts of NaN and infinity",
+    )
+
+
+def run(args: argparse.Namespace) -> Report:
+    with sources.opened(arguments.place(args, args.path), args.step) as reader:
+        leaves = leaves_in(select(reader.tree, args.only, args.skip), args.only)
+        stats = _stats(reader, leaves) if args.stats else {}
+    rows = [_describe(name, leaf) | stats.get(name, {}) for name, leaf in leaves.items()]
+    arrays = [leaf for leaf in leaves.values() if isinstance(leaf, StoredArray)]
+    size, values = total_size(arrays), sum(math.prod(seen_as(each)[0]) for each in arrays)
+    lines = [sources.title(reader)]
+    if reader.metrics:
+        lines.append(
+            "metrics: "
+            + ", ".join(f"{name}={number_text(value)}" for name, value in reader.metrics.items())
+        )
+    if reader.metadata:
+        text = json.dumps(plain(reader.metadata), ensure_ascii=False)
+        lines.append(f"metadata: {_shortened(text, _LONGEST_METADATA)}")
+    lines += ["", *_table(rows, args.stats), ""]
+    lines.append(
+        f"{counted(len(rows), 'leaf', 'leaves')}, {counted(values, 'value')} in arrays, "
+        f"{size_text(size)}"
+    )
+    if args.stats:
+        nan, inf = (sum(each[kind] for each in stats.values()) for kind in ("nan", "inf"))
+        lines.append(f"{nan:,} NaN, {inf:,} infinite")
+    about = {"saved_at": reader.saved_at, "metrics": reader.metrics, "metadata": reader.metadata}
+    return Report(sources.identity(reader) | about | {"bytes": size, "leaves": rows}, lines)
+
+
+def _describe(name: str, leaf: Any) -> dict[str, Any]:
+    if isinstance(leaf, StoredArray):
+        shape, dtype = seen_as(leaf)
+        return {"name": name, "shape": shape, "dtype": str(dtype), "bytes": leaf.nbytes}
+    if isinstance(leaf, Opaque):
+        return {"name": name, "shape": (), "dtype": "object", "value": leaf.description}
+    return {"name": name, "shape": (), "dtype": type(leaf).__name__, "value": leaf}
+
+
+def _stats(reader: Reader, leaves: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    names = {
+        leaf: name
+        for name, leaf in leaves.items()
+        if isinstance(leaf, StoredArray) and holds_numbers(leaf.dtype) and not leaf.key_impl
+    }
+    stats = {name: Stats() for name in names.values()}
+    requests = requests_for(reader, names)
+    with progress("reading", total_size(names)) as bar, streamed(reader, requests, bar) as parts:
+        for request, part in zip(requests, parts, strict=True):
+            stats[names[request.array]].add(part)
+    for name, leaf in leaves.items():
+        if isinstance(leaf, float):
+            stats.setdefault(name, Stats()).add(np.array(leaf))
+    return {name: dataclasses.asdict(each) for name, each in stats.items()}
+
+
+def _table(leaves: list[dict[str, Any]], with_stats: bool) -> list[str]:
+    columns = [field.name for field in dataclasses.fields(Stats)] if with_stats else []
+
+    def row(leaf: dict[str, Any]) -> list[str]:
+        is_array = "bytes" in leaf
+        return [
+            leaf["name"] or "(the state)",
+            f"[{','.join(map(str, leaf['shape']))}]" if is_array else "",
+            leaf["dtype"],
+            size_text(leaf["bytes"]) if is_array else "",
+            *(number_text(leaf.get(column)) for column in columns),
+            "" if is_array else value_text(leaf["value"]),
+        ]
+
+    has_values = any("value" in leaf for leaf in leaves)
+    header = ["name", "shape", "dtype", "size", *columns, "value" * has_values]
+    return table(header, map(row, leaves), numbers=range(3, 4 + len(columns)))
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, str | bytes):
+        value = value[: _LONGEST_VALUE + 1]
+    return _shortened(repr(plain(value) if isinstance(value, int) else value), _LONGEST_VALUE)
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."

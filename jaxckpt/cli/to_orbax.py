@@ -1,0 +1,179 @@
+"""Streams a checkpoint into Orbax's format, through Orbax."""
+
+import asyncio
+import collections
+import dataclasses
+import functools
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxckpt.averaging import batches
+from jaxckpt.cli.terminal import UsageError, note
+from jaxckpt.cli.values import holds_numbers
+from jaxckpt.errors import CheckpointError, ConflictError, StorageError
+from jaxckpt.foreign.orbax import STEP_METADATA
+from jaxckpt.format.reader import Reader, Request
+from jaxckpt.storage import Location, locate
+from jaxckpt.storage.local import sync_tree
+from jaxckpt.tree.arrays import key_dtype, summary
+from jaxckpt.tree.flatten import join, key_text, listing, shown
+from jaxckpt.tree.stored import StoredArray
+
+_UPLOAD_CHUNK = 8 << 20
+
+
+def check_target(target: Location, overwrite: bool) -> None:
+    entries = {entry.name for entry in target.entries()}
+    if target.size() is not None:
+        raise UsageError(f"{target} is a file, and an Orbax checkpoint is a folder.")
+    if entries and "_METADATA" not in entries:
+        raise UsageError(
+            f"{target} holds other things than one Orbax checkpoint. Name a new folder."
+        )
+    if entries and target.local_path is None:
+        raise UsageError(f"{target} already exists, and in a bucket it cannot be replaced safely.")
+    if entries and not overwrite:
+        raise ConflictError(f"{target} already exists. To replace it, pass --overwrite.")
+
+
+def write(reader: Reader, tree: Any, target: Location, bar: Any) -> list[Location]:
+    """Orbax writes to a temporary folder, which takes the target's place once it is whole."""
+    # Orbax starts a back end, and an export must not take a running job's accelerator.
+    jax.config.update("jax_platforms", "cpu")
+    os.environ.setdefault("EPATH_USE_TF", "0")
+    item = _Item(reader)
+    state = item.of(tree, "", ())
+    item.check()
+    final = None if target.local_path is None else Path(target.local_path).resolve()
+    if final is not None:
+        locate(final).parent.make_folder()
+    with tempfile.TemporaryDirectory(".tmp", ".jaxckpt-", final and final.parent) as scratch:
+        new = Path(scratch, "new")
+        _save(reader, state, new, bar)
+        if final is None:
+            _upload(new, target)
+        else:
+            _move_into_place(new, final)
+    return [target]
+
+
+def _move_into_place(new: Path, final: Path) -> None:
+    sync_tree(str(new))
+    old = new.with_name("old")
+    try:
+        if final.exists():
+            final.rename(old)
+        new.rename(final)
+    finally:
+        if old.exists() and not final.exists():
+            old.rename(final)
+    locate(final).parent.sync_folder()
+
+
+@dataclasses.dataclass
+class _Unread:
+    """A leaf that Orbax hands back to us when it is time to write it."""
+
+    array: StoredArray
+
+
+class _Item:
+    """Turns a stored tree into one that Orbax takes."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._left_out: list[str] = []
+        self._names: dict[str, list[str]] = collections.defaultdict(list)
+
+    def of(self, node: Any, name: str, keys: tuple[str, ...]) -> Any:
+        if isinstance(node, dict | list | tuple):
+            pairs = node.items() if isinstance(node, dict) else enumerate(node)
+            children = {
+                key_text(key): self.of(child, join(name, key), (*keys, key_text(key)))
+                for key, child in pairs
+            }
+            return children if isinstance(node, dict) else list(children.values())
+        if node is None:
+            return None
+        self._names[".".join(keys)].append(name)
+        if isinstance(node, StoredArray):
+            return self._array(node, name)
+        if isinstance(node, str | float) or (isinstance(node, int) and node.bit_length() < 64):
+            return node
+        self._left_out.append(name)
+        return None
+
+    def check(self) -> None:
+        for names in self._names.values():
+            if len(names) > 1:
+                raise UsageError(f"Orbax would mix up {listing(names)}. Change one with --rename.")
+        if self._left_out:
+            note(f"Stored as None, as Orbax cannot hold them: {listing(self._left_out)}.")
+
+    def _array(self, array: StoredArray, name: str) -> Any:
+        if not array.nbytes or not holds_numbers(array.dtype):
+            raise UsageError(
+                f"{shown(name)} is {summary(array)}, which Orbax cannot hold. Leave it out with "
+                "--skip."
+            )
+        if array.key_impl and key_dtype(array.key_impl) is not None:
+            ((_, data),) = self._reader.read([Request(array)])
+            return jax.random.wrap_key_data(jax.numpy.asarray(data), impl=array.key_impl)
+        return _Unread(array)
+
+
+def _save(reader: Reader, state: Any, folder: Path, bar: Any) -> None:
+    import orbax.checkpoint as ocp
+
+    handlers = ocp.type_handlers
+
+    class BatchHandler(handlers.NumpyHandler):  # type: ignore[misc,name-defined]
+        async def serialize(
+            self, values: Sequence[_Unread], infos: Sequence[Any], args: Any = None
+        ) -> list[Any]:
+            done = 0
+            for batch in batches([Request(each.array) for each in values]):
+                arrays = await asyncio.to_thread(_read, reader, batch)
+                part = slice(done, done := done + len(batch))
+                for write in await super().serialize(arrays, infos[part], args and args[part]):
+                    await asyncio.to_thread(write.result)
+                bar.update(sum(array.nbytes for array in arrays))
+                del arrays
+            return []
+
+    registry = handlers.create_type_handler_registry(
+        (_Unread, BatchHandler(deepcopy_host_arrays=False)),
+        *((kind, handlers.get_type_handler(kind)) for kind in (int, float, str, jax.Array)),
+    )
+    try:
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as orbax:
+            orbax.save(folder, state)
+    except (CheckpointError, UsageError):
+        raise
+    except Exception as error:  # Orbax has no class of errors of its own.
+        raise StorageError(f"Orbax could not write the checkpoint: {error}") from error
+
+
+def _read(reader: Reader, batch: Sequence[Request]) -> list[Any]:
+    arrived = dict(reader.read(batch))
+    return [arrived[number] for number in range(len(batch))]
+
+
+def _upload(folder: Path, target: Location) -> None:
+    # In a bucket, Orbax takes a folder for finished once it has the last of these.
+    last = [STEP_METADATA, "_METADATA", "commit_success.txt"]
+    (folder / last[-1]).touch()
+    files = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    for file in sorted(files, key=lambda each: last.index(str(each)) if str(each) in last else -1):
+        place = target
+        for part in file.parts:
+            place /= part
+        place.parent.make_folder()
+        with open(folder / file, "rb") as source:
+            chunks = iter(functools.partial(source.read, _UPLOAD_CHUNK), b"")
+            place.publish(chunks, (folder / file).stat().st_size, replace=False)

@@ -1,0 +1,99 @@
+"""`jaxckpt verify`: checks every byte of a checkpoint, or of every step of a run."""
+
+import argparse
+from typing import Any
+
+from jaxckpt.cli import arguments, sources
+from jaxckpt.cli.terminal import (
+    BAD_INPUT,
+    FOUND,
+    OK,
+    Report,
+    counted,
+    number_text,
+    progress,
+    size_text,
+    table,
+)
+from jaxckpt.errors import (
+    CorruptError,
+    NotFoundError,
+    StepChangedError,
+    StorageError,
+    UnsupportedError,
+)
+from jaxckpt.storage import Location
+from jaxckpt.store import listing
+from jaxckpt.store.finding import Choice, choose, open_choice
+
+_TRIES = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path", type=arguments.path, metavar="PATH", help="a checkpoint, or a run's folder"
+    )
+    arguments.flag(
+        parser, "step", type=arguments.step, help='check only this step: a number or "best"'
+    )
+
+
+def run(args: argparse.Namespace) -> Report:
+    path = arguments.place(args, args.path)
+    choice = None if args.step is None else choose(path, args.step)
+    choices = [choice] if choice else sources.all_in(path)
+    results = []
+    with progress("checkpoints", len(choices), "") as bar:
+        for each in choices:
+            results.append(_check(path, each))
+            bar.update()
+    statuses = [result["status"] for result in results]
+    if set(statuses) == {"gone"}:
+        raise NotFoundError(f"What {path} held was deleted or replaced before it could be checked.")
+    rows = [
+        [
+            number_text(result["step"]),
+            result["path"].rpartition("/")[2],
+            "" if result["bytes"] is None else size_text(result["bytes"]),
+            f"{result['status']}: {result['error']}" if result["error"] else result["status"],
+        ]
+        for result in results
+    ]
+    lines = table(["step", "name", "size", "result"], rows, numbers=(0, 2))
+    lines.append(f"{statuses.count('ok')} of {counted(len(results), 'checkpoint')} sound.")
+    if others := {each["format"] for each in results if each["status"] == "ok"} - {"jaxckpt"}:
+        lines.append(
+            f"Files of other tools ({', '.join(sorted(others))}) were read in full, but most have "
+            "no checksums, so a changed value can go unnoticed."
+        )
+    checked = {each.step for each in choices}
+    unfinished = (
+        [] if choice else [step for step in listing.step_entries(path) if step not in checked]
+    )
+    if unfinished:
+        lines.append(f"Not checked, as unfinished or set aside: {', '.join(map(str, unfinished))}.")
+    status = FOUND if "damaged" in statuses else BAD_INPUT if "unreadable" in statuses else OK
+    data = {"path": str(path), "ok": status == OK, "checkpoints": results, "unfinished": unfinished}
+    return Report(data, lines, status)
+
+
+def _check(path: Location, choice: Choice) -> dict[str, Any]:
+    result: dict[str, Any] = {
+        "path": str(sources.location_of(path, choice)),
+        "step": choice.step,
+        "format": None,
+        "bytes": None,
+        "error": None,
+    }
+    for _ in range(_TRIES):
+        try:
+            with open_choice(path, choice) as reader:
+                result.update(step=reader.step, format=reader.format_name)
+                return result | {"bytes": sources.read_every_byte(reader), "status": "ok"}
+        except StepChangedError:  # A running job pruned it, or saved it anew.
+            continue
+        except CorruptError as error:
+            return result | {"status": "damaged", "error": str(error)}
+        except (UnsupportedError, StorageError) as error:
+            return result | {"status": "unreadable", "error": str(error)}
+    return result | {"status": "gone"}
