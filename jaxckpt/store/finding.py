@@ -178,7 +178,7 @@ def _starts_like_ours(file: Location) -> bool:
 def _choose_other(path: Location, step: int | None, below: int | None) -> Choice | None:
     if path.size() is not None or (path / names.MANIFEST).size() is not None:
         return Choice("single", "", step) if below is None else None
-    # The arrays of an unfinished save are safetensors files, but only a part, and have no checksums.
+    # An unfinished save's arrays are safetensors files too, but a part, and with no checksums.
     if any(names.ARRAYS.fullmatch(entry.name) for entry in path.entries()):
         return None
     if below is None and (reader := foreign.open_checkpoint(path)) is not None:

@@ -162,7 +162,7 @@ class RunWriter:
             )
 
     def _blame_a_rival(self, error: CheckpointError) -> None:
-        """A job that commits a later step clears our files away, which looks like a failing disk."""
+        """A job that commits a later step clears our files away, which looks like a bad disk."""
         with contextlib.suppress(StorageError):
             if rivals := self._newer_commits(listing.step_entries(self.run), self._head or _EMPTY):
                 raise self._other_job(rivals[-1]) from error

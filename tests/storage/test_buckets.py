@@ -8,10 +8,12 @@ import weakref
 
 import pytest
 
+from jaxckpt import Checkpointer
 from jaxckpt.buffers import MIB
 from jaxckpt.errors import ConflictError, NotFoundError, StorageError, UnsupportedError
 from jaxckpt.storage import Entry, NewFile, bucket_client, buckets, locate
 from jaxckpt.threads import run_all
+from tests.guarantees.runs import newest, save_steps, state_of
 from tests.storage.servers import SECRET
 from tests.storage.test_contract import noise, put, reused_chunks
 
@@ -179,6 +181,19 @@ def test_a_failing_server_never_looks_empty(impatient, proxy, bucket, fault, cau
         with pytest.raises(StorageError, match=cause):
             source.read(0, 1)
     assert_all_fail(file, cause)
+
+
+@pytest.mark.parametrize("fault", [503, 403])
+@pytest.mark.parametrize("failing", ["list", "00000002/manifest.json", "00000002/arrays"])
+def test_an_outage_is_neither_a_fresh_start_nor_a_reason_to_go_back(
+    impatient, proxy, bucket, fault, failing
+):
+    run = save_steps(f"{bucket}/run", [1, 2])
+    proxy.fault = lambda request: fault if failing in request.path else None
+    with Checkpointer(run) as ckpt, pytest.raises(StorageError, match=str(fault)):
+        ckpt.resume(state_of(0))
+    proxy.fault = lambda request: None
+    assert newest(run) == (2, 2)
 
 
 def test_a_web_page_never_looks_empty(impatient, proxy, bucket):

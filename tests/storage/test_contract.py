@@ -7,11 +7,14 @@ import time
 import numpy as np
 import pytest
 
+import jaxckpt
+from jaxckpt import Checkpointer, Keep
 from jaxckpt.buffers import MIB
 from jaxckpt.errors import ConflictError, CorruptError, NotFoundError, UnsupportedError
 from jaxckpt.storage import Entry, NewFile, locate
 from jaxckpt.storage.gfile import GfileLocation, MountedGfileLocation
 from jaxckpt.threads import run_all
+from tests.guarantees.runs import newest, state_of, version_of
 from tests.storage.proxy import Proxy
 
 slow, ci = pytest.mark.slow, pytest.mark.ci
@@ -236,3 +239,20 @@ def test_a_folder_is_removed_only_when_empty(folder):
     assert [entry for entry in folder.entries() if (folder / entry.name).entries()] == []
     if not str(folder).startswith("s3://"):  # SeaweedFS has real folders, and removes them later.
         assert folder.entries() == []
+
+
+def test_a_run_saves_prunes_rewinds_and_resumes(folder):
+    storage = "obstore" if str(folder).startswith("gs://") else "auto"
+    run = folder if type(folder) is GfileLocation else str(folder)
+    with Checkpointer(run, keep=Keep(last=2), storage=storage) as ckpt:
+        assert ckpt.resume(state_of(0))[1] == 0
+        for step in (1, 2, 3):
+            ckpt.save(step, state_of(step))
+        ckpt.rewind(2)
+        ckpt.save(2, state_of(9), overwrite=True)
+        assert ckpt.steps() == [2]
+    assert newest(run, storage=storage) == (2, 9)
+    assert (folder / "step_00000001").entries() == []
+    assert len((folder / "step_00000002").entries()) == 2
+    jaxckpt.save(folder / "model.safetensors", state_of(5))
+    assert version_of(jaxckpt.load(folder / "model.safetensors")) == 5
