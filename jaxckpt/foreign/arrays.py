@@ -1,14 +1,18 @@
 """Stored arrays whose `source` is a function that reads them, and the reader for those."""
 
+import dataclasses
+import functools
 import math
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import ml_dtypes
 import numpy as np
 
-from jaxckpt.buffers import Array, Bytes, as_array
+from jaxckpt.buffers import Array, Bytes, as_array, as_bytes
 from jaxckpt.foreign.problems import Refusal, explained
 from jaxckpt.foreign.trees import settle
 from jaxckpt.format.reader import WholeArrayReader
@@ -84,7 +88,11 @@ def packed_array(
         data = read()
         if len(data) != nbytes:
             raise ValueError(wrong_size)
-        return native(as_array(data, dtype, dims).transpose(order))
+        values = native(as_array(data, dtype, dims).transpose(order))
+        # NumPy raises SystemError when it makes a string of such a value.
+        if dtype.kind == "U" and nbytes and as_bytes(values).view(np.uint32).max() > sys.maxunicode:
+            raise ValueError("an array of text holds a value that is no character")
+        return values
 
     final = dtype if dtype.isnative else dtype.newbyteorder("=")
     return StoredArray(tuple(dims[axis] for axis in order), final, kind, source=load)
@@ -95,6 +103,23 @@ def fortran_array(
 ) -> StoredArray:
     dims = checked_shape(shape, dtype.itemsize)
     return packed_array(read, size, dtype, dims[::-1], axes=range(len(dims))[::-1])
+
+
+def as_key(data: StoredArray, impl: str) -> StoredArray:
+    """A typed PRNG key, or just its data if this JAX has no such kind of key."""
+    shape = _key_shape(impl)
+    if shape is None or data.dtype != np.uint32 or data.shape[-len(shape) :] != shape:
+        return data
+    return dataclasses.replace(data, kind="jax", weak=False, key_impl=impl)
+
+
+@functools.lru_cache(maxsize=32)
+def _key_shape(impl: str) -> tuple[int, ...] | None:
+    try:
+        data = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0, impl=impl)))
+    except ValueError:
+        return None
+    return tuple(data.shape)
 
 
 class FileReader(WholeArrayReader):

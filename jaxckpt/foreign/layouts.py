@@ -47,7 +47,7 @@ def layout_of(folder: Location, entries: Sequence[Entry]) -> Layout | None:
         return Layout("file", folder / weights)
     inner = [entry.name for entry in entries if entry.is_folder]
     if inner:
-        tag = _tag(folder) if "latest" in files else "checkpoint"
+        tag = _tag(folder) if "latest" in files and (folder / "latest").size() else "checkpoint"
         if tag in inner and model_states(listing := (folder / tag).entries()):
             return Layout("deepspeed", folder / tag, listing)
     if orbax.is_step(folder, entries):

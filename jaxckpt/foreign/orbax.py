@@ -10,10 +10,11 @@ from typing import Any
 
 from jaxckpt import limits
 from jaxckpt.errors import CorruptError
+from jaxckpt.foreign.arrays import as_key
 from jaxckpt.foreign.chunked import ChunkedReader, FolderStore, OcdbtStore, Store, zarr_array
 from jaxckpt.foreign.flax_msgpack import parse_msgpack, starts_like_msgpack
 from jaxckpt.foreign.names import step_in
-from jaxckpt.foreign.problems import explained, too_deep, too_many
+from jaxckpt.foreign.problems import Refusal, explained, too_deep, too_many
 from jaxckpt.foreign.spans import ClosedSource, Span
 from jaxckpt.foreign.trees import read_json
 from jaxckpt.storage import Entry, Location
@@ -37,7 +38,7 @@ def is_item(folder: Location, entries: Sequence[Entry]) -> bool:
     # An old item that has lost its description is damaged, and must not pass for no checkpoint.
     if folder.name == "default" and inner and (folder / inner[0] / ".zarray").size() is not None:
         return True
-    if "checkpoint" not in files:
+    if "checkpoint" not in files or not (folder / "checkpoint").size():
         return False
     with (folder / "checkpoint").open() as source:
         return starts_like_msgpack(Span.of(source).head(8))
@@ -65,7 +66,7 @@ def is_unfinished(folder: Location, entries: Sequence[Entry]) -> bool:
         return False
     try:
         metadata = _json(folder / STEP_METADATA)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError, Refusal):
         return False
     return isinstance(metadata, dict) and metadata.get("commit_timestamp_nsecs", 0) is None
 
@@ -118,9 +119,7 @@ def _item_value(folder: Location, *, is_inner: bool = False) -> Any:
         parts = {name: _item_value(folder / name, is_inner=True) for name in inner}
         match parts:
             case {"jax_random_key": StoredArray() as key, "jax_random_key_metadata": about}:
-                if about == {"typed": True} and key.dtype == "uint32" and key.shape[-1:] == (2,):
-                    key.key_impl = "threefry2x32"
-                return key
+                return as_key(key, "threefry2x32") if about == {"typed": True} else key
         return parts
     if inner or not files or {"checkpoint", ".zarray", "zarr.json"} & set(files):
         raise CorruptError(f"{folder} is a damaged Orbax item: nothing in it describes its tree.")
@@ -194,9 +193,7 @@ class _Item:
             if array.dtype.name in ("bool", "int64", "float64", "complex128"):
                 return array.source().item()
             array.kind = "scalar"
-        if name in self._key_impls and array.dtype == "uint32" and array.shape:
-            array.key_impl = self._key_impls[name]
-        return array
+        return as_key(array, self._key_impls[name]) if name in self._key_impls else array
 
     def _read_key_impls(self) -> dict[str, str]:
         impls = {}

@@ -122,7 +122,7 @@ def test_what_else_users_keep_in_a_run_is_no_checkpoint(tmp_path):
     shutil.copytree(CORPUS / "orbax-new/2", tmp_path / "30.orbax-checkpoint-tmp-123")
     (tmp_path / "images/100").mkdir(parents=True)
     (tmp_path / "40").mkdir()
-    (tmp_path / "last").symlink_to("gone")
+    (tmp_path / "latest").symlink_to("gone")
     (tmp_path / "loop").symlink_to("loop")
     assert (everything(tmp_path), steps(tmp_path), opened(tmp_path)) == ([], {}, None)
 

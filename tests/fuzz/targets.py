@@ -17,13 +17,10 @@ from flax import serialization
 import jaxckpt
 from jaxckpt import foreign
 from jaxckpt.errors import CheckpointError
-from jaxckpt.foreign.files import read_source
-from jaxckpt.foreign.spans import MemorySource
 from jaxckpt.format import manifest
 from jaxckpt.format.reader import Request
 from jaxckpt.format.step_reader import StepReader
 from jaxckpt.storage import locate
-from jaxckpt.tree.flatten import Flat
 from jaxckpt.tree.stored import StoredArray
 from tests.foreign import examples
 from tests.foreign.reading import CORPUS, SAMPLES, leaves
@@ -50,20 +47,23 @@ def seeds(names):
 
 
 def _read_all(reader):
+    """Through the reader, which must keep its word, and then as a user would."""
     if reader is None:
         return
     with reader:
-        Flat(reader.tree)
         arrays = [leaf for _, leaf in leaves(reader.tree) if isinstance(leaf, StoredArray)]
-        if sum(array.nbytes for array in arrays) <= _MOST_BYTES:
-            reader.threads = 1
-            for number, values in reader.read([Request(array) for array in arrays[:200]]):
-                assert (values.shape, values.dtype) == (arrays[number].shape, arrays[number].dtype)
-                assert values.flags.writeable and not values.dtype.hasobject
+        jaxckpt.info(reader.location)
+        if sum(array.nbytes for array in arrays) > _MOST_BYTES or len(arrays) > 200:
+            return
+        for number, values in reader.read([Request(array) for array in arrays]):
+            assert (values.shape, values.dtype) == (arrays[number].shape, arrays[number].dtype)
+            assert values.flags.writeable and not values.dtype.hasobject
+    jaxckpt.load(reader.location)
 
 
 def _file(data, scratch):
-    _read_all(read_source(MemorySource(locate(scratch / "none" / "file"), data)))
+    (scratch / "file").write_bytes(data)
+    _read_all(foreign.open_checkpoint(locate(scratch / "file")))
 
 
 def _pickle_seeds():
@@ -148,6 +148,7 @@ def _manifest(data, scratch):
     """The data is a manifest without its checksum, which is added here."""
     if not (scratch / "step").exists():
         _write_our_step(scratch / "step")
+    (scratch / "step/manifest.json").write_bytes(manifest.seal(data))
     parsed = manifest.loads(manifest.seal(data), "the manifest")
     _read_all(StepReader(locate(scratch / "step"), parsed))
 
@@ -170,6 +171,9 @@ TARGETS = {
         b"c", SAMPLES / "jax0.4.35/manager/step_7", "_CHECKPOINT_METADATA"
     ),
     "orbax-msgpack": _file_in_folder(b"k", _OLD_ORBAX, "checkpoint"),
+    "orbax-keys": _file_in_folder(
+        b"y", CORPUS / "orbax-new/2/default", "array_metadatas/process_0"
+    ),
     "zarr2": _file_in_folder(b"2", _OLD_ORBAX, "embedding/.zarray"),
     "zarr3": _file_in_folder(b"3", _ZARR3, "host/zarr.json"),
 }

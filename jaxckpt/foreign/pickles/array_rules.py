@@ -1,19 +1,25 @@
 """Rules for the arrays, scalars and dtypes of NumPy, and for the arrays and keys of JAX."""
 
-import dataclasses
 import math
 from typing import Any
 
 import numpy as np
 
-from jaxckpt.foreign.arrays import DType, checked_shape, dtype_named, fortran_array, packed_array
+from jaxckpt.foreign.arrays import (
+    DType,
+    as_key,
+    checked_shape,
+    dtype_named,
+    fortran_array,
+    packed_array,
+)
 from jaxckpt.foreign.pickles.converter import Converter, Rule
 from jaxckpt.foreign.pickles.nodes import Call, Global, Payload, named_entries
 from jaxckpt.foreign.problems import Refusal
 from jaxckpt.tree.stored import Fields, Opaque, StoredArray
 
 _KEY_IMPLS = {"fry": "threefry2x32", "rbg": "rbg", "urbg": "unsafe_rbg"}
-"""By the short tag that every version of JAX records."""
+"""By their short tags."""
 _MAX_DTYPE_PARTS = 4096
 
 
@@ -165,10 +171,7 @@ def typed_key(converter: Converter, call: Call) -> Any:
     impl = _impl_name(attributes.get("_impl", attributes.get("impl")))
     if not isinstance(data, StoredArray):
         raise ValueError("a PRNG key has no data")
-    width = 2 if impl == "threefry2x32" else 4
-    if impl is None or data.dtype != np.uint32 or data.shape[-1:] != (width,):
-        return data
-    return dataclasses.replace(data, kind="jax", weak=False, key_impl=impl)
+    return data if impl is None else as_key(data, impl)
 
 
 def _impl_name(impl: Any) -> str | None:
@@ -176,10 +179,9 @@ def _impl_name(impl: Any) -> str | None:
         return None
     # Under protocols 0 and 1, a NamedTuple's values are the last argument.
     values = impl.args[-1] if impl.args and isinstance(impl.args[-1], tuple) else impl.args
-    for value in values[:10]:
-        if isinstance(value, str) and value in _KEY_IMPLS:
-            return _KEY_IMPLS[value]
-    return None
+    # Its name, then its tag. The oldest have only the tag.
+    name = next((value for value in values[:10] if isinstance(value, str)), None)
+    return name and _KEY_IMPLS.get(name, name[:100])
 
 
 def _named_dtype(converter: Converter, call: Call) -> Any:
