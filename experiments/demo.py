@@ -32,7 +32,7 @@ _ENVIRONMENT = {
 
 
 def main(argv: Sequence[str]) -> int:
-    steps = FLAGS.max_steps or (600 if FLAGS.pod else 4000)
+    steps = FLAGS.max_steps or (400 if FLAGS.pod else 3000)
     FLAGS.output_dir = os.path.abspath(os.path.expanduser(FLAGS.output_dir))
     os.makedirs(FLAGS.output_dir, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="demo-", dir=FLAGS.output_dir))
@@ -110,6 +110,6 @@ def _announce(text: str) -> None:
 
 if __name__ == "__main__":
     flags.DEFINE_bool("pod", False, "Train on two processes.")
-    flags.DEFINE_integer("max_steps", None, "By default 4000, or 600 with --pod.", lower_bound=100)
+    flags.DEFINE_integer("max_steps", None, "By default 3000, or 400 with --pod.", lower_bound=100)
     flags.DEFINE_string("output_dir", "runs", "Where the demo makes its own new folder.")
     app.run(main)

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from absl.app import UsageError
 from flax.training.train_state import TrainState
+from jax.flatten_util import ravel_pytree
 from ml_collections import ConfigDict
 from numpy.typing import NDArray
 
@@ -141,7 +142,9 @@ class GAN(runner.Experiment[GANState]):
         extra, pl_mean = jax.lax.cond(step % config.regularize_every == 0, regularize, skip)
         grads = jax.tree.map(jnp.add, (g_grads, d_grads), extra)
         metrics = {"g_loss": g_loss, "d_loss": d_loss, "pl_mean": pl_mean}
-        (g_grads, d_grads), metrics = jax.lax.pmean((grads, metrics), "batch")
+        # As one vector, because CPU hosts would exchange each array separately.
+        flat, unravel = ravel_pytree((grads, metrics))
+        (g_grads, d_grads), metrics = unravel(jax.lax.pmean(flat, "batch"))
 
         state = state.replace(
             generator=g.apply_gradients(grads=g_grads),

@@ -49,8 +49,9 @@ def test_a_killed_and_preempted_gan_ends_with_the_bits_of_an_uninterrupted_one(
 
 
 def test_the_pod_demo_preempts_one_process_and_ends_with_the_same_bits(tmp_path, env, flags):
-    options = ["--pod", "--max_steps=600", f"--output_dir={tmp_path}", "--", *flags]
-    output = jobs.run("experiments.demo", [*options, "--eval_interval=600"], env)
+    options = ["--pod", "--max_steps=160", f"--output_dir={tmp_path}", "--", *flags]
+    options += ["--eval_interval=0", "--save_checkpoint_interval=inf", "--save_every_steps=10"]
+    output = jobs.run("experiments.demo", options, env)
     assert "Sent SIGTERM to process 1" in output and "have the same bits" in output
     assert re.search(r"resumed from step \d+ .* on 4 cpu devices of 2 hosts", output)
     (folder,) = tmp_path.glob("demo-*")
