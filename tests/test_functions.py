@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -61,6 +64,20 @@ def test_per_host_values_from_another_number_of_hosts(tmp_path):
     assert (load("reset"), load(sum)) == (0, 3)
     with pytest.raises(jaxckpt.MismatchError, match="saved by 2 hosts"):
         load(None)
+
+
+def test_nothing_holds_on_to_arrays_after_a_save_or_a_load(tmp_path):
+    gc.disable()
+    try:
+        with Checkpointer(tmp_path) as checkpointer:
+            state = {"w": np.ones(3), "generator": np.random.default_rng()}
+            checkpointer.save(1, state)
+            held = [weakref.ref(state["w"]), weakref.ref(checkpointer.restore(state).state["w"])]
+            held.append(weakref.ref(jaxckpt.load(tmp_path)["w"]))
+            del state
+            assert [each() for each in held] == [None] * 3
+    finally:
+        gc.enable()
 
 
 @pytest.fixture

@@ -4,12 +4,16 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jaxckpt.cluster import job_size
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.format.reader import Reader
 from jaxckpt.restoring import targets
+from jaxckpt.restoring.in_place import Update, serves_as_template, shape_differences
 from jaxckpt.restoring.loads import Load, Loads
 from jaxckpt.restoring.options import LoadOptions
+from jaxckpt.restoring.pickles import Pickles
 from jaxckpt.restoring.targets import Difference, sketch
-from jaxckpt.tree.arrays import describe, summary
+from jaxckpt.tree.arrays import describe, is_same_type
 from jaxckpt.tree.containers import assemble, opener_for
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, join, leaves_of, shown
 from jaxckpt.tree.holders import Holder
@@ -31,16 +35,6 @@ def cook(value: Any) -> Any:
     if type(value) is Load:
         return value.result
     return value.make([cook(part) for part in value.parts]) if type(value) is Recipe else value
-
-
-@dataclasses.dataclass
-class Update:
-    """New state for an object that is restored in place."""
-
-    name: str
-    owner: Any
-    holder: Holder
-    state: Any
 
 
 class Saved:
@@ -67,16 +61,8 @@ _LEFT_OUT = object()
 class Matcher:
     """Builds recipes. It reads nothing and changes nothing."""
 
-    def __init__(
-        self,
-        loads: Loads,
-        options: LoadOptions,
-        root: str,
-        *,
-        is_foreign: bool,
-        own_value: Callable[[HostValues], int | None],
-        objects: Callable[[], list[Any]],
-    ) -> None:
+    def __init__(self, reader: Reader, loads: Loads, options: LoadOptions, root: str) -> None:
+        self.pickles = Pickles(reader)
         self.differences: list[tuple[str, str]] = []
         self.missing: list[str] = []
         self.extra: dict[str, Any] = {}
@@ -87,9 +73,14 @@ class Matcher:
         self.replicated = Subtrees("replicated", options.replicated, root)
         self._loads = loads
         self._options = options
-        self._is_foreign = is_foreign
-        self._own_value = own_value
-        self._objects = objects
+        self._saving_hosts = reader.hosts
+        # What `jaxckpt convert` wrote gets the same allowances as the file that it came from.
+        origin = reader.metadata.get("converted_from")
+        self._is_foreign = reader.format_name != "jaxckpt" or isinstance(origin, dict)
+        carried = origin.get("optional_names") if isinstance(origin, dict) else None
+        self._optional = reader.optional_names | set(
+            map(str, carried) if isinstance(carried, list) else ()
+        )
         self._per_host_depth = 0
 
     def plain(
@@ -117,7 +108,7 @@ class Matcher:
         self.extra |= {
             name: leaf
             for name, leaf in saved.unclaimed.items()
-            if name not in self.skip and not _holds_nothing(leaf)
+            if name not in self.skip and not self._may_go_unclaimed(name, leaf)
         }
         return recipe
 
@@ -182,14 +173,14 @@ class Matcher:
                 f"{shown(name)} is a pickled {value.description}. If you trust the checkpoint, "
                 f"pass allow_pickle=True; to keep the template's, skip=[{name!r}]."
             )
-        return self._objects()[value.index]
+        return self.pickles.leaf(value.index)
 
     def _plain_leaf(
         self, name: str, value: Any, as_saved: bool, guides: dict[str, Any] | None
     ) -> Any:
         if isinstance(value, StoredArray):
             guide = guides.get(name) if guides else None
-            if (wanted := describe(guide)) and _same_type(value, wanted):
+            if (wanted := describe(guide)) and is_same_type(value, wanted):
                 return self._loads.add(
                     value, targets.like_template(value, guide, wanted, False, "match")
                 )
@@ -202,7 +193,7 @@ class Matcher:
             return Recipe(HostValues, list(self._each_host(name, value)))
         if isinstance(value, Opaque) and value.index is not None:
             if self._options.allow_pickle:
-                return self._objects()[value.index]
+                return self.pickles.leaf(value.index)
             self.not_unpickled.append(name)
         return value
 
@@ -215,6 +206,20 @@ class Matcher:
 
     def _is_replicated(self, name: str) -> bool:
         return name in self.replicated and not self._per_host_depth
+
+    def _may_go_unclaimed(self, name: str, leaf: Any) -> bool:
+        if leaf is None or (isinstance(leaf, Opaque) and leaf.index is None):
+            return True
+        while self._optional and name and name not in self._optional:
+            name = name.rpartition("/")[0]
+        return name in self._optional
+
+    def _own_value(self, values: HostValues) -> int | None:
+        index, count = job_size()
+        if len(values) == count:
+            return index
+        saved_alone = len(values) == 1 and self._saving_hosts == count
+        return 0 if saved_alone else None
 
     def _per_host(self, name: str, template: PerHost[Any], values: HostValues) -> Any:
         resize = template.on_resize
@@ -246,55 +251,27 @@ class Matcher:
         inner, stored = branch.children[0], saved.node(branch.name)
         if branch.name and branch.name in self.skip:
             return branch.value
-        current = {leaf.name: leaf.value for leaf in leaves_of(inner)}
-        if stored is None or holder.fixed == "names" or self._fits(holder, current, stored):
+        guides = {leaf.name: leaf.value for leaf in leaves_of(inner)}
+        current = {name: value for name, value in guides.items() if name not in self.skip}
+        held = {
+            leaf.name: leaf.value
+            for leaf in (leaves_of(stored) if stored else ())
+            if leaf.name not in self.skip
+        }
+        if stored is None or serves_as_template(holder, current, held, self._options.strict):
             matched = self.matched
             state = self._node(inner, saved)
             if self.matched == matched:
                 return branch.value
         else:
-            for leaf in leaves_of(stored):
-                saved.unclaimed.pop(leaf.name, None)
-                if holder.fixed == "shapes":
-                    self._check_shape(leaf, current.get(leaf.name))
+            for name in held:
+                saved.unclaimed.pop(name, None)
+            self.differences += shape_differences(holder, current, held)
             self.matched += 1
-            state = self.plain(stored, as_saved=True, guides=current)
+            state = self.plain(stored, as_saved=True, guides=guides)
 
         def update(parts: list[Any]) -> Any:
             self.updates.append(Update(branch.name, branch.value, holder, parts[0]))
             return branch.value
 
         return Recipe(update, [state])
-
-    def _fits(self, holder: Holder, current: dict[str, Any], stored: Node) -> bool:
-        """Whether the object's present state can serve as a template, which keeps its classes."""
-        values = {leaf.name: leaf.value for leaf in leaves_of(stored) if leaf.name not in self.skip}
-        names = {name for name in current if name not in self.skip}
-        if values.keys() != names:
-            is_model = holder.fixed == "shapes" and all(describe(each) for each in current.values())
-            return not self._options.strict and is_model and bool(names & values.keys())
-        for name, value in values.items():
-            if isinstance(value, StoredArray):
-                wanted = describe(current[name])
-                is_fixed = holder.fixed == "shapes" and wanted and wanted.nbytes
-                if not (is_fixed or (wanted and _same_type(value, wanted))):
-                    return False
-            elif describe(current[name]) or (current[name] is None and value is not None):
-                return False
-        return True
-
-    def _check_shape(self, leaf: Leaf, current: Any) -> None:
-        wanted = describe(current)
-        is_comparable = isinstance(leaf.value, StoredArray) and leaf.name not in self.skip
-        if is_comparable and wanted and wanted.nbytes and wanted.shape != leaf.value.shape:
-            self.differences.append(
-                (leaf.name, f"saved {summary(leaf.value)}, template {summary(wanted)}")
-            )
-
-
-def _same_type(one: StoredArray, other: StoredArray) -> bool:
-    return (one.shape, one.dtype, one.key_impl) == (other.shape, other.dtype, other.key_impl)
-
-
-def _holds_nothing(leaf: Any) -> bool:
-    return leaf is None or (isinstance(leaf, Opaque) and leaf.index is None)

@@ -1,22 +1,19 @@
 """One restore from an open checkpoint: match, read, and only then change anything."""
 
-import functools
 import logging
 from typing import Any
 
 import jax
 
 from jaxckpt.cluster import job_size
-from jaxckpt.errors import MismatchError, UnsupportedError
+from jaxckpt.errors import MismatchError
 from jaxckpt.format.reader import Reader
-from jaxckpt.restoring import targets
+from jaxckpt.restoring import in_place, targets
 from jaxckpt.restoring.loads import Loads
-from jaxckpt.restoring.matching import Matcher, Update, cook
+from jaxckpt.restoring.matching import Matcher, cook
 from jaxckpt.restoring.options import LoadOptions, Restored
-from jaxckpt.tree import pickling
 from jaxckpt.tree.flatten import Flat, collection_paused, listing, shown
 from jaxckpt.tree.select import renamed, subtree
-from jaxckpt.tree.stored import HostValues
 
 logger = logging.getLogger("jaxckpt")
 
@@ -46,21 +43,8 @@ class Restore:
         self._reader = reader
         self._options = options
         self._loads = Loads(reader, collective=collective)
-        # What `jaxckpt convert` wrote gets the same allowances as the file that it came from.
-        origin = reader.metadata.get("converted_from")
-        carried = origin.get("optional_names") if isinstance(origin, dict) else None
-        self._optional = reader.optional_names | set(
-            map(str, carried) if isinstance(carried, list) else ()
-        )
         root = (options.only or "").strip("/")
-        self._matcher = Matcher(
-            self._loads,
-            options,
-            root,
-            is_foreign=reader.format_name != "jaxckpt" or isinstance(origin, dict),
-            own_value=self._own_value,
-            objects=lambda: self._pickled.objects if self._pickled else [],
-        )
+        self._matcher = Matcher(reader, self._loads, options, root)
         with collection_paused():
             self._recipe = self._match(like, root)
         self._report(has_template=like is not None, root=root)
@@ -73,7 +57,7 @@ class Restore:
         self._loads.reshard()
         with collection_paused():
             state = cook(self._recipe)
-        _apply(self._matcher.updates, self._reader)
+        in_place.apply(self._matcher.updates, self._reader.location)
         reader = self._reader
         return Restored(
             state, reader.step or 0, reader.metrics, reader.metadata, self._matcher.missing
@@ -86,52 +70,20 @@ class Restore:
         if root:
             tree = subtree(tree, root)
         if like is None and options.allow_pickle and not options.rename:
-            if options == LoadOptions(allow_pickle=True) and (real := self._real_objects()):
+            if options == LoadOptions(allow_pickle=True) and (
+                real := self._matcher.pickles.real_objects()
+            ):
                 return real[0]
-            like = self._pickled_template(root)
+            like = self._matcher.pickles.template(root)
         if like is not None:
             return self._matcher.whole(like, tree, root)
         if root and root in self._matcher.skip:
             raise MismatchError(f"skip leaves nothing of only={root!r}.")
         return self._matcher.plain(Flat(tree, root).root)
 
-    def _real_objects(self) -> list[Any]:
-        """Another tool's pickle, really unpickled, if that works."""
-        try:
-            return [self._reader.real_objects()] if hasattr(self._reader, "real_objects") else []
-        except UnsupportedError as error:
-            logger.warning("Returning plain values in place of the pickled objects. %s", error)
-            return []
-
-    @functools.cached_property
-    def _pickled(self) -> pickling.Pickled | None:
-        data = self._reader.pickled()
-        if data is None:
-            return None
-        loads = Loads(self._reader)
-        arrays = [
-            loads.add(each, targets.as_saved(each, False)) for each in self._reader.object_arrays
-        ]
-        loads.read()
-        return pickling.loads(data, [each.result for each in arrays], self._reader.location)
-
-    def _pickled_template(self, root: str) -> Any:
-        if self._pickled is None or not root:
-            return self._pickled and self._pickled.template
-        # The outermost, as a wrapper and its content share a name. Leaves need no template.
-        branches = reversed(Flat(self._pickled.template).branches)
-        return next((branch.value for branch in branches if branch.name == root), None)
-
-    def _own_value(self, values: HostValues) -> int | None:
-        index, count = job_size()
-        if len(values) == count:
-            return index
-        saved_alone = len(values) == 1 and self._reader.hosts == count
-        return 0 if saved_alone else None
-
     def _report(self, has_template: bool, root: str) -> None:
         matcher, where = self._matcher, self._reader.location
-        extra = {name: leaf for name, leaf in matcher.extra.items() if not self._is_optional(name)}
+        extra = matcher.extra
         differences = list(matcher.differences)
         if self._options.strict:
             differences += [(name, "missing from the checkpoint") for name in matcher.missing]
@@ -172,27 +124,3 @@ class Restore:
         ):
             if names:
                 logger.warning(message, where, listing(names))
-
-    def _is_optional(self, name: str) -> bool:
-        optional = self._optional
-        while optional and name and name not in optional:
-            name = name.rpartition("/")[0]
-        return name in optional
-
-
-def _apply(updates: list[Update], reader: Reader) -> None:
-    """Gives objects their new state: all of them, or if one refuses, none."""
-    undo = []
-    for update in updates:
-        try:
-            undo.append((update, update.holder.get(update.owner)))
-            update.holder.set(update.owner, update.state)
-        except Exception as error:
-            for earlier, state in reversed(undo):
-                try:
-                    earlier.holder.set(earlier.owner, state)
-                except Exception:
-                    logger.exception("Could not put %s back as it was.", shown(earlier.name))
-            raise MismatchError(
-                f"{shown(update.name)} refuses its state from {reader.location}: {error!r}"
-            ) from error

@@ -8,6 +8,7 @@ from jaxckpt.format import values
 from jaxckpt.format.checksums import BlockChecksums
 from jaxckpt.format.manifest import Grid, Manifest
 from jaxckpt.threads import run_all
+from jaxckpt.tree.arrays import is_same_type
 from jaxckpt.tree.flatten import named_leaves
 from jaxckpt.tree.stored import Opaque, StoredArray
 
@@ -24,7 +25,7 @@ def changed_leaves(
             return type(before) is type(now) and (
                 isinstance(now, Opaque) or repr(values.encode(before)) == repr(values.encode(now))
             )
-        if (before.shape, before.dtype, before.key_impl) != (now.shape, now.dtype, now.key_impl):
+        if not is_same_type(before, now):
             return False
         if isinstance(before.source, Grid) or now not in fetched:
             return True

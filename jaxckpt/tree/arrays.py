@@ -70,6 +70,10 @@ def seen_as(array: StoredArray) -> tuple[tuple[int, ...], Any]:
     return array.shape[: len(array.shape) - len(dtype._impl.key_shape)], dtype
 
 
+def is_same_type(one: StoredArray, other: StoredArray) -> bool:
+    return (one.shape, one.dtype, one.key_impl) == (other.shape, other.dtype, other.key_impl)
+
+
 def summary(array: StoredArray) -> str:
     shape, dtype = seen_as(array)
     return f"{dtype}[{','.join(map(str, shape))}]"

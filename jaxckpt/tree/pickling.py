@@ -129,10 +129,9 @@ def _is_defined_by_program(item: Any) -> bool:
 
 
 def _definition(item: Any, arrays: dict[int, tuple[int, Any]]) -> bytes | None:
-    """A copy of a class or function. dill cannot make one of a Flax module's class."""
-    import cloudpickle
+    from jaxckpt.tree.class_copies import CopyingPickler
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(CopyingPickler):
         def persistent_id(self, inner: Any) -> Any:
             return _array_id(inner, arrays)
 
@@ -159,19 +158,9 @@ def _load(data: bytes, arrays: Sequence[Any]) -> Any:
         if hasattr(sys.modules["__main__"], name) or definition is None:
             return getattr(sys.modules["__main__"], name)
         if definition not in copies:
-            copies[definition] = _registered(_load(definition, arrays))
+            copies[definition] = _load(definition, arrays)
         return copies[definition]
 
     unpickler = dill.Unpickler(io.BytesIO(data), ignore=True)
     unpickler.persistent_load = persistent_load
     return unpickler.load()
-
-
-def _registered(item: Any) -> Any:
-    """A copy of a Flax dataclass is a pytree only once it is registered in its turn."""
-    if "_flax_dataclass" in vars(item) and jax.tree_util.all_leaves([object.__new__(item)]):
-        fields = dataclasses.fields(item)
-        data = [field.name for field in fields if field.metadata.get("pytree_node", True)]
-        static = [field.name for field in fields if field.name not in data]
-        jax.tree_util.register_dataclass(item, data, static)
-    return item

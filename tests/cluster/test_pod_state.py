@@ -152,7 +152,7 @@ def on_two_sharded_hosts(host, folder):
     with Checkpointer(Path(folder, f"unshared {host}"), timeout_secs=20) as checkpointer:
         with pytest.raises(jaxckpt.UnsupportedError, match="gather=True"):
             checkpointer.save(1, sharded_state(1))
-        assert not list(Path(folder).glob("unshared */*"))
+        assert not list(Path(folder).glob(f"unshared {host}/*"))
     Checkpointer(Path(folder, "never closed")).save(5, sharded_state(5))
 
 

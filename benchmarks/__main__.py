@@ -1,0 +1,135 @@
+"""Runs each benchmark in a process of its own, and prints the results as Markdown tables."""
+
+import argparse
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+BENCHMARKS = {
+    "throughput": ["disk", "ram", "small", "gpt2", "huge", "pmap"],
+    "training": ["blocked", "donating", "idle"],
+    "scaling": ["part", "memory", "leaves", "size"],
+    "remote": ["gfile", "s3"],
+    "pod": ["sharded", "messages"],
+}
+MODULE_OF = {name: module for module, names in BENCHMARKS.items() for name in names}
+CPU_ONLY = ("memory", "sharded", "messages", "idle")
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODULE_OF)}; default: all")
+    parser.add_argument("--rounds", type=int, default=5, help="timed rounds, after one to warm up")
+    parser.add_argument("--disk", default="runs", help="a folder on the disk to measure")
+    parser.add_argument("--ram", default="/dev/shm", help="a folder on a RAM disk")
+    parser.add_argument("--gpu", action="store_true", help="keep the state on a GPU")
+    parser.add_argument("--chart", type=Path, help="also draw the times into this PNG file")
+    parser.add_argument("--in-this-process", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(MODULE_OF):
+        parser.error(f"there is no benchmark named {min(unknown)}")
+    if not os.path.isdir(arguments.ram):
+        parser.error(f"{arguments.ram} is not there; name a RAM disk with --ram")
+    return arguments
+
+
+def run_here(arguments):
+    (name,) = arguments.names
+    os.makedirs(arguments.disk, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.disk) as disk,
+        tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.ram) as ram,
+    ):
+        benchmark = getattr(importlib.import_module(f"benchmarks.{MODULE_OF[name]}"), name)
+        benchmark(SimpleNamespace(disk=Path(disk).resolve(), ram=Path(ram)), arguments.rounds)
+
+
+def environment(name, gpu):
+    return os.environ | {
+        "JAX_PLATFORMS": "cuda" if gpu else "cpu",
+        "JAX_NUM_CPU_DEVICES": "4" if name == "pmap" else "1",
+        "EPATH_USE_TF": "0",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+def run_apart(name, arguments):
+    """The benchmark's records; None if it failed."""
+    print(f"Measuring: {name}", file=sys.stderr, flush=True)
+    options = [f"--{option}={getattr(arguments, option)}" for option in ("rounds", "disk", "ram")]
+    command = [sys.executable, "-m", "benchmarks", name, "--in-this-process", *options]
+    done = subprocess.run(
+        command, env=environment(name, arguments.gpu), capture_output=True, text=True
+    )
+    if done.returncode:
+        print(
+            f"{name} failed with status {done.returncode}:\n{done.stderr[-3000:]}", file=sys.stderr
+        )
+        return None
+    lines = done.stdout.splitlines()
+    return [json.loads(line.removeprefix("RESULT")) for line in lines if line.startswith("RESULT")]
+
+
+def print_table(head, rows):
+    if rows:
+        for row in (head, ["---"] * len(head), *rows):
+            print("|", " | ".join(row), "|")
+        print()
+
+
+def print_results(times, rows):
+    peers = list({peer: None for each in times for peer in each["save"]})
+
+    def cell(each, peer):
+        return (
+            f"{each['save'][peer]:.3f}; {each['restore'][peer]:.3f}" if peer in each["save"] else ""
+        )
+
+    print_table(
+        ["Seconds to save; to restore", *peers],
+        [[each["work"], *(cell(each, peer) for peer in peers)] for each in times],
+    )
+    print_table(
+        ["Work", "Measure", "Result", "Target", "Met"],
+        [
+            [
+                r["work"],
+                r["measure"],
+                f"{r['value']:.2f}",
+                r["target"],
+                "yes" if r["met"] else "**no**",
+            ]
+            for r in rows
+        ],
+    )
+
+
+def main():
+    arguments = parse_arguments()
+    if arguments.in_this_process:
+        return run_here(arguments)
+    if arguments.gpu:
+        probe = [sys.executable, "-c", "import jax; print(jax.devices())"]
+        if subprocess.run(probe, env=environment("", True), stderr=subprocess.DEVNULL).returncode:
+            return "JAX finds no CUDA GPU on this machine."
+    names = arguments.names or [
+        name for name in MODULE_OF if not (arguments.gpu and name in CPU_ONLY)
+    ]
+    results = [run_apart(name, arguments) for name in names]
+    records = [record for result in results for record in result or ()]
+    times = [record for record in records if record["kind"] == "times"]
+    print_results(times, [record for record in records if record["kind"] == "row"])
+    if arguments.chart:
+        from benchmarks.chart import draw
+
+        draw(times, arguments.chart)
+    return int(None in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,132 @@
+"""Times peers in turn, under the same conditions, and reports rows."""
+
+import collections
+import gc
+import json
+import operator
+import os
+import statistics
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt.buffers import MIB, allocate
+
+GIB = 1 << 30
+
+
+def random_state(shapes):
+    """Random float32 arrays on the default device, as a flat dict."""
+    random = np.random.default_rng(0)
+    # Copied on the device, so that JAX owns the memory, as it does for a step's result.
+    return {
+        f"w{number:06d}": jnp.copy(jax.device_put(random.random(shape, np.float32) - 0.5))
+        for number, shape in enumerate(shapes)
+    }
+
+
+def even_state(size, arrays):
+    return random_state([size // arrays // 4] * arrays)
+
+
+def size_of(state):
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+
+
+def fresh(state):
+    """An accelerator's array remembers its copy on the host, which would make a save look free."""
+    if jax.default_backend() == "cpu":
+        return state
+    return jax.block_until_ready(jax.tree.map(jnp.copy, state))
+
+
+def settle(size):
+    """On a virtual machine the first touch of idle memory can cost more than the work itself."""
+    gc.collect()
+    allocate(min(2 * size + 64 * MIB, 5 * GIB))[::4096] = 1
+
+
+def files_in(folder):
+    return [Path(root, name) for root, _, names in os.walk(folder) for name in names]
+
+
+def drop_cache(folder):
+    for file in files_in(folder):
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def free_space(folder):
+    """Deletes a measured step's data, outside any timing. What lists the step stays."""
+    for file in files_in(folder):
+        if file.name != "manifest.json" and file.stat().st_size > MIB // 16:
+            file.unlink()
+    os.sync()
+
+
+def timed(work, size):
+    """The seconds on the clock and on the processors, and the result."""
+    settle(size)
+    clock, processor = time.perf_counter(), time.process_time()
+    result = jax.block_until_ready(work())
+    return time.perf_counter() - clock, time.process_time() - processor, result
+
+
+def interleaved(trials, rounds):
+    """Medians of what each trial returns, a dict of numbers. A first round warms up."""
+    samples = collections.defaultdict(lambda: collections.defaultdict(list))
+    for number in range(rounds + 1):
+        for name, trial in trials.items():
+            for measure, value in trial().items():
+                samples[measure][name] += [value] if number else []
+    return {
+        measure: {name: statistics.median(values) for name, values in by_peer.items()}
+        for measure, by_peer in samples.items()
+    }
+
+
+def save_and_restore(peer, state):
+    size, live = size_of(state), fresh(state)
+    save, processor, _ = timed(lambda: peer.save(live), size)
+    drop_cache(peer.folder)
+    restore, _, restored = timed(lambda: peer.restore(state), size)
+    if isinstance(restored, dict):
+        name = max(state)
+        assert np.array_equal(restored[name], state[name]), f"{peer.name} returned other values"
+    del restored
+    free_space(peer.folder)
+    return {"save": save, "restore": restore, "processor": processor}
+
+
+def race(kinds, folder, state, rounds, **options):
+    peers = [kind(folder / str(number), **options) for number, kind in enumerate(kinds)]
+    results = interleaved({p.name: lambda p=p: save_and_restore(p, state) for p in peers}, rounds)
+    for peer in peers:
+        peer.close()
+    return results
+
+
+def emit(**record):
+    print("RESULT", json.dumps(record), flush=True)
+
+
+def report_times(work, results):
+    emit(kind="times", work=work, save=results["save"], restore=results["restore"])
+
+
+def report(work, measure, value, relation, bound):
+    """One row of the table: `value` should stand in `relation` to `bound`."""
+    holds = {">=": operator.ge, "<=": operator.le}[relation](value, bound)
+    emit(
+        kind="row",
+        work=work,
+        measure=measure,
+        value=value,
+        target=f"{relation} {bound:g}",
+        met=bool(holds),
+    )

@@ -1,0 +1,215 @@
+"""Each way to checkpoint. A save returns once it is durable, and a restore ends on the devices."""
+
+import contextlib
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxckpt
+from jaxckpt.buffers import MIB, allocate, as_bytes
+from jaxckpt.storage.local import sync_tree
+
+JAXCKPT = "jaxckpt"
+ORBAX = "Orbax"
+
+
+class Peer:
+    """`like` gives the shardings. With `replicated`, the state has `pmap`'s device axis."""
+
+    name = ""
+
+    def __init__(self, folder: Path, replicated: bool = False):
+        self.folder = folder
+        self.replicated = replicated
+        self.step = 0
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def save(self, state):
+        self.start_save(state)
+        self.wait()
+
+    def start_save(self, state):
+        self.step += 1
+        if self.replicated:
+            state = jax.tree.map(lambda x: np.asarray(x.addressable_data(0))[0], state)
+        self.write(state)
+
+    def wait(self):
+        sync_tree(str(self.folder))
+
+    def restore(self, like):
+        def place(values, template):
+            if not self.replicated:
+                return jax.device_put(values)
+            row = np.asarray(values)[None]
+            return jax.make_array_from_callback(template.shape, template.sharding, lambda _: row)
+
+        return jax.tree.map(place, self.read(like), like)
+
+    def close(self):
+        pass
+
+
+class Jaxckpt(Peer):
+    name = JAXCKPT
+
+    def __init__(self, folder, replicated=False, keep=None):
+        super().__init__(folder)
+        self.checkpointer = jaxckpt.Checkpointer(
+            folder, replicated=replicated, keep=jaxckpt.Keep(last=keep)
+        )
+        self.wait, self.close = self.checkpointer.wait, self.checkpointer.close
+
+    def start_save(self, state):
+        self.step += 1
+        self.checkpointer.save(self.step, state)
+
+    def restore(self, like):
+        return self.checkpointer.restore(like).state
+
+
+class Orbax(Peer):
+    name = ORBAX
+
+    def __init__(self, folder, replicated=False, keep=None):
+        import orbax.checkpoint as ocp
+
+        super().__init__(folder, replicated)
+        logging.getLogger("absl").setLevel(logging.ERROR)
+        self.ocp = ocp
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep)
+        self.manager = ocp.CheckpointManager(folder, options=options, **self.handlers())
+        self.wait, self.close = self.manager.wait_until_finished, self.manager.close
+
+    def handlers(self):
+        return {}
+
+    def write(self, state):
+        self.manager.save(self.step, args=self.ocp.args.StandardSave(state))
+
+    def read(self, like):
+        return self.manager.restore(self.step, args=self.ocp.args.StandardRestore())
+
+    def restore(self, like):
+        if self.replicated:
+            return super().restore(like)
+        return self.manager.restore(self.step, args=self.ocp.args.StandardRestore(like))
+
+
+class OrbaxUncompressed(Orbax):
+    name = "Orbax, no compression"
+
+    def handlers(self):
+        return {"item_handlers": self.ocp.PyTreeCheckpointHandler(use_compression=False)}
+
+    def write(self, state):
+        self.manager.save(self.step, args=self.ocp.args.PyTreeSave(state))
+
+    def read(self, like):
+        return self.manager.restore(self.step, args=self.ocp.args.PyTreeRestore())
+
+    def restore(self, like):
+        if self.replicated:
+            return Peer.restore(self, like)
+        arguments = self.ocp.checkpoint_utils.construct_restore_args(like)
+        return self.manager.restore(self.step, args=self.ocp.args.PyTreeRestore(like, arguments))
+
+
+class Safetensors(Peer):
+    name = "safetensors"
+
+    def write(self, state):
+        import safetensors.numpy
+
+        safetensors.numpy.save_file(jax.device_get(state), self.folder / "state")
+
+    def read(self, like):
+        import safetensors.numpy
+
+        return safetensors.numpy.load_file(self.folder / "state")
+
+
+class Msgpack(Peer):
+    name = "Flax msgpack"
+
+    def write(self, state):
+        from flax import serialization
+
+        (self.folder / "state").write_bytes(serialization.msgpack_serialize(jax.device_get(state)))
+
+    def read(self, like):
+        from flax import serialization
+
+        return serialization.msgpack_restore((self.folder / "state").read_bytes())
+
+
+class Dill(Peer):
+    name = "dill"
+
+    def write(self, state):
+        import dill
+
+        with (self.folder / "state").open("wb") as file:
+            dill.dump(jax.device_get(state), file)
+
+    def read(self, like):
+        import dill
+
+        with (self.folder / "state").open("rb") as file:
+            return dill.load(file)
+
+
+class BareLoop(Peer):
+    """As many bytes from aligned memory, in four threads: no format, no snapshot, no checksums."""
+
+    name = "bare loop, buffered"
+    flags = 0
+    threads, chunk = 4, 4 * MIB
+    data = None
+
+    def prepare(self, state):
+        if BareLoop.data is None:
+            parts = [as_bytes(np.asarray(leaf)) for leaf in jax.tree.leaves(state)]
+            BareLoop.data = np.concatenate(parts, out=allocate(sum(part.size for part in parts)))
+
+    def save(self, state):
+        self.prepare(state)
+
+        def write(descriptor, part):
+            for start in range(0, part.size, self.chunk):
+                os.write(descriptor, part[start : start + self.chunk])
+            os.fsync(descriptor)
+
+        self.in_threads(write, self.data, os.O_WRONLY | os.O_CREAT)
+
+    def restore(self, like):
+        def read(descriptor, part):
+            for start in range(0, part.size, self.chunk):
+                os.preadv(descriptor, [part[start : start + self.chunk]], start)
+
+        self.result = allocate(self.data.size)
+        self.in_threads(read, self.result, os.O_RDONLY)
+        return vars(self).pop("result")
+
+    def in_threads(self, work, data, flags):
+        def run(number, part):
+            with contextlib.ExitStack() as cleanup:
+                descriptor = os.open(self.folder / str(number), flags | self.flags)
+                cleanup.callback(os.close, descriptor)
+                work(descriptor, part)
+
+        with ThreadPoolExecutor(self.threads) as pool:
+            list(pool.map(run, range(self.threads), np.split(data, self.threads)))
+
+
+class BareDirectLoop(BareLoop):
+    name = "bare loop, direct"
+    flags = getattr(os, "O_DIRECT", 0)
+
+
+OTHERS = [Orbax, OrbaxUncompressed, Safetensors, Msgpack, Dill]
+LIMITS = [BareLoop, BareDirectLoop]

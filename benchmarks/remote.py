@@ -1,0 +1,122 @@
+"""gfile and S3, beside those libraries moving the same bytes alone."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import jaxckpt
+from benchmarks.measuring import (
+    MIB,
+    drop_cache,
+    even_state,
+    free_space,
+    fresh,
+    interleaved,
+    report,
+    size_of,
+    timed,
+)
+from jaxckpt.storage import locate
+from jaxckpt.storage.local import sync_tree
+from tests.storage import servers
+
+THREADS, CHUNK = 4, 8 * MIB
+
+
+def _compare(work, path, state, put, get, between, rounds):
+    """`put(name, bytes)` and `get(name)` are the library alone, on a quarter of the bytes each."""
+    size = size_of(state)
+    parts = [
+        each.tobytes()
+        for each in np.split(np.concatenate(list(map(np.asarray, state.values()))), THREADS)
+    ]
+    checkpointer, steps = (
+        jaxckpt.Checkpointer(path, keep=jaxckpt.Keep(last=None)),
+        iter(range(1000)),
+    )
+
+    def trial(save, restore):
+        result = {"save": timed(save, size)[0]}
+        between("saved")
+        result["restore"] = timed(restore, size)[0]
+        between("restored")
+        return result
+
+    def ours():
+        live = fresh(state)
+        return trial(
+            lambda: (checkpointer.save(next(steps), live), checkpointer.wait()),
+            lambda: checkpointer.restore(state).state,
+        )
+
+    def alone():
+        names = [f"bare-{next(steps)}" for _ in parts]
+        with ThreadPoolExecutor(THREADS) as pool:
+            return trial(
+                lambda: list(pool.map(put, names, parts)), lambda: list(pool.map(get, names))
+            )
+
+    for measure, secs in interleaved({"ours": ours, "alone": alone}, rounds).items():
+        report(
+            work,
+            f"{measure}: time over the library's alone",
+            secs["ours"] / secs["alone"],
+            "<=",
+            1.3,
+        )
+
+
+def gfile(places, rounds):
+    locate(f"file://{places.disk}").entries()  # This imports TensorFlow with its devices hidden.
+    from tensorflow.io import gfile
+
+    def put(name, data):
+        (places.disk / name).mkdir()
+        with gfile.GFile(f"file://{places.disk}/{name}/data", "wb") as file:
+            for start in range(0, len(data), CHUNK):
+                file.write(data[start : start + CHUNK])
+        sync_tree(str(places.disk / name))
+
+    def get(name):
+        with gfile.GFile(f"file://{places.disk}/{name}/data", "rb") as file:
+            return list(iter(lambda: file.read(CHUNK), b""))
+
+    def between(stage):
+        (drop_cache if stage == "saved" else free_space)(places.disk)
+
+    _compare(
+        "512 MiB through gfile",
+        f"file://{places.disk}/run",
+        even_state(512 * MIB, 32),
+        put,
+        get,
+        between,
+        rounds,
+    )
+
+
+def s3(places, rounds):
+    import obstore
+
+    name = "SeaweedFS" if (servers.TOOLS / "seaweedfs").exists() else "moto"
+    with getattr(servers, name.lower())(places.disk) as server:
+        url = f"s3://{server.new_bucket()}"
+        server.use(pytest.MonkeyPatch(), "s3")
+        store = obstore.store.from_url(url, client_options={"allow_http": True})
+
+        def put(key, data):
+            obstore.put(store, key, data, chunk_size=CHUNK)
+
+        def get(key):
+            return obstore.get(store, key).bytes()
+
+        _compare(
+            f"256 MiB to S3 ({name}) on loopback",
+            f"{url}/run",
+            even_state(256 * MIB, 16),
+            put,
+            get,
+            lambda _: None,
+            rounds,
+        )

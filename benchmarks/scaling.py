@@ -1,0 +1,104 @@
+"""Time and memory as the work grows, or is only a part."""
+
+import re
+from pathlib import Path
+
+import jax
+
+import jaxckpt
+from benchmarks.measuring import (
+    GIB,
+    MIB,
+    drop_cache,
+    even_state,
+    interleaved,
+    random_state,
+    report,
+    save_and_restore,
+    size_of,
+    timed,
+)
+from benchmarks.peers import Jaxckpt, Orbax
+
+
+def part(places, rounds):
+    state = {f"part{number}": even_state(100 * MIB, 10) for number in range(10)}
+    like = state["part3"]
+    jaxckpt.save(places.disk / "all", state)
+    jaxckpt.save(places.disk / "tenth", like)
+
+    def load(name, **options):
+        drop_cache(places.disk)
+        return {
+            "secs": timed(lambda: jaxckpt.load(places.disk / name, like, **options), 100 * MIB)[0]
+        }
+
+    secs = interleaved(
+        {"only": lambda: load("all", only="part3"), "tenth": lambda: load("tenth")}, 2 * rounds + 1
+    )["secs"]
+    report(
+        "only= a tenth of the bytes",
+        "time over a checkpoint of that size",
+        secs["only"] / secs["tenth"],
+        "<=",
+        1.5,
+    )
+
+
+def _tenfold(work, folder, states, rounds):
+    peers = [Jaxckpt(folder / str(number)) for number in range(2)]
+    trials = {n: lambda n=n: save_and_restore(peers[n], states[n]) for n in range(2)}
+    results = interleaved(trials, min(rounds, 3))
+    for measure in ("save", "restore"):
+        report(
+            work, f"{measure}: times the time", results[measure][1] / results[measure][0], "<=", 15
+        )
+
+
+def leaves(places, rounds):
+    states = [even_state(256 * count, count) for count in (10_000, 100_000)]
+    _tenfold("10,000 to 100,000 leaves", places.disk, states, rounds)
+
+
+def size(places, rounds):
+    states = [even_state(GIB // 2, 32), even_state(5 * GIB, 320)]
+    _tenfold("0.5 to 5 GiB", places.disk, states, rounds)
+
+
+def extra_mib(work, allowed):
+    """The peak of resident memory during `work`, beyond what was there and `allowed` bytes."""
+
+    def read(field):
+        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = read("VmRSS")
+    result = jax.block_until_ready(work())
+    return (read("VmHWM") - before - allowed) / MIB, result
+
+
+def memory(places, rounds):
+    states = {
+        "32 even": even_state(512 * MIB, 32),
+        "500 odd-sized": random_state(268_001 + 2 * n for n in range(500)),
+    }
+    kept = []  # Memory that was freed could be used again without showing in the peak.
+    extra = {}
+    for kind in (Jaxckpt, Orbax):
+        warm = kind(places.disk / f"{kind.name} warm")
+        warm.save(tiny := even_state(MIB, 2))
+        warm.restore(tiny)
+        for name, state in states.items():
+            peer = kind(places.disk / f"{kind.name} {name}")
+            extra[kind, name, "save"], _ = extra_mib(
+                lambda p=peer, s=state: p.save(s), size_of(state)
+            )
+            extra[kind, name, "restore"], restored = extra_mib(
+                lambda p=peer, s=state: p.restore(s), size_of(state)
+            )
+            kept += [peer, restored]
+    for (kind, name, measure), value in extra.items():
+        if kind is Jaxckpt:
+            theirs = extra[Orbax, name, measure]
+            text = f"{measure}: MiB beyond the state and one copy (Orbax: {theirs:.0f})"
+            report(f"512 MiB in {name} arrays", text, value, "<=", 64)

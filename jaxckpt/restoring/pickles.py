@@ -1,0 +1,52 @@
+"""A checkpoint's pickled objects. Nothing here is touched without `allow_pickle`."""
+
+import functools
+import logging
+from typing import Any
+
+from jaxckpt.errors import CorruptError, UnsupportedError
+from jaxckpt.format.reader import Reader
+from jaxckpt.restoring import targets
+from jaxckpt.restoring.loads import Loads
+from jaxckpt.tree import pickling
+from jaxckpt.tree.flatten import Flat
+
+logger = logging.getLogger("jaxckpt")
+
+
+class Pickles:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def leaf(self, index: int) -> Any:
+        if self._loaded is None or index >= len(self._loaded.objects):
+            raise CorruptError(f"{self._reader.location} lacks a pickled object that it names.")
+        return self._loaded.objects[index]
+
+    def template(self, root: str) -> Any:
+        """The saved tree's own classes, under `root`; None if there are none."""
+        if self._loaded is None or not root:
+            return self._loaded and self._loaded.template
+        # The outermost, as a wrapper and its content share a name. Leaves need no template.
+        branches = reversed(Flat(self._loaded.template).branches)
+        return next((branch.value for branch in branches if branch.name == root), None)
+
+    def real_objects(self) -> list[Any]:
+        """Another tool's pickle, really unpickled, in a list; an empty list if that fails."""
+        try:
+            return [self._reader.real_objects()] if hasattr(self._reader, "real_objects") else []
+        except UnsupportedError as error:
+            logger.warning("Returning plain values in place of the pickled objects. %s", error)
+            return []
+
+    @functools.cached_property
+    def _loaded(self) -> pickling.Pickled | None:
+        data = self._reader.pickled()
+        if data is None:
+            return None
+        loads = Loads(self._reader)
+        arrays = [
+            loads.add(each, targets.as_saved(each, False)) for each in self._reader.object_arrays
+        ]
+        loads.read()
+        return pickling.loads(data, [each.result for each in arrays], self._reader.location)

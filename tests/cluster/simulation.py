@@ -1,0 +1,71 @@
+"""Many hosts as threads, which run the real `Checkpointer` over a key-value store in memory."""
+
+import collections
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+
+import jaxckpt
+from jaxckpt.cluster import Cluster
+
+
+class CountingMessages:
+    def __init__(self):
+        self.values = {}
+        self.count = 0
+        self._lock = threading.Lock()
+        self._arrivals = collections.defaultdict(threading.Event)
+
+    def put(self, key, value):
+        with self._lock:
+            self.count += 1
+            is_new = key not in self.values
+            self.values.setdefault(key, value)
+            self._arrivals[key].set()
+        return is_new
+
+    def get(self, key, wait_secs):
+        with self._lock:
+            self.count += 1
+            arrival = self._arrivals[key]
+        arrival.wait(60 if wait_secs > 0 else 0)  # A slow machine must not add to the count.
+        return self.values.get(key)
+
+    def names_in(self, folder):
+        with self._lock:
+            self.count += 1
+            return {key.rpartition("/")[2] for key in self.values if key.startswith(folder)}
+
+    def delete(self, folder):
+        with self._lock:
+            self.count += 1
+            self.values = {k: value for k, value in self.values.items() if not k.startswith(folder)}
+
+
+def simulated_hosts(count, folder):
+    """The store, and a function that makes each host do one timed save."""
+    messages = CountingMessages()
+    clusters = [Cluster(host, count, messages, "job") for host in range(count)]
+    with mock.patch.object(Cluster, "of_job", side_effect=clusters):
+        checkpointers = [jaxckpt.Checkpointer(folder, every_secs=0) for _ in clusters]
+
+    def save_on_all(step):
+        def save(host):
+            state = {"w": np.ones(4), "position": jaxckpt.PerHost(host)}
+            assert checkpointers[host].maybe_save(step, state)
+            checkpointers[host].wait()
+
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(save, range(count)))
+
+    return messages, save_on_all
+
+
+def messages_per_save(count, folder):
+    messages, save_on_all = simulated_hosts(count, folder)
+    save_on_all(1)  # The first also compares the hosts' copies.
+    before = messages.count
+    save_on_all(2)
+    return messages.count - before

@@ -1,0 +1,17 @@
+import jaxckpt
+from tests.cluster.simulation import messages_per_save, simulated_hosts
+
+
+def test_messages_grow_in_step_with_the_hosts(tmp_path):
+    few, more, many = (messages_per_save(hosts, tmp_path / str(hosts)) for hosts in (8, 16, 64))
+    assert many - few == (more - few) * (64 - 8) // (16 - 8)
+    assert jaxckpt.load(tmp_path / "64")["position"] == list(range(64))
+
+
+def test_old_messages_are_deleted(tmp_path):
+    messages, save_on_all = simulated_hosts(3, tmp_path)
+    sizes = set()
+    for step in range(10):
+        save_on_all(step)
+        sizes.add(len(messages.values))
+    assert len(sizes) == 1
