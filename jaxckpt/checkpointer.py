@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
-from jaxckpt.cluster import Cluster
+from jaxckpt.cluster import Cluster, job_size
 from jaxckpt.cluster.preemption import SignalWatch
 from jaxckpt.cluster.schedule import Schedule, SharedSchedule
-from jaxckpt.errors import CorruptError, Preempted, UnsupportedError
+from jaxckpt.errors import CorruptError, HostError, Preempted, UnsupportedError
 from jaxckpt.functions import checked_step
 from jaxckpt.policy import Keep, best_rule, check_count, check_secs
 from jaxckpt.restoring.options import LoadOptions, Restored
@@ -91,6 +91,7 @@ class Checkpointer:
         self._run = locate(directory, storage)
         self._options = LoadOptions(replicated=replicated, allow_pickle=allow_pickle)
         self._read_only = read_only
+        self._coordinate = coordinate
         self._cluster = Cluster.of_job(timeout_secs) if coordinate else Cluster()
         self._watch = SignalWatch(signals)
         self._schedule = (
@@ -129,6 +130,7 @@ class Checkpointer:
         """
         options = dataclasses.replace(self._options, **load_options)
         step = checked_step(step)
+        self._check_knows_its_hosts()
         self.wait()
 
         def use(choice: Choice) -> tuple[Restored, str]:
@@ -205,6 +207,7 @@ class Checkpointer:
         `ConflictError`, unless `overwrite` is set.
         """
         self._check_can_write("save")
+        self._check_knows_its_hosts()
         self.wait()
         started = time.perf_counter()
         save = Save(self._saver, overwrite)
@@ -284,6 +287,13 @@ class Checkpointer:
             )
             self._schedule.stopping = signalled
         return self._schedule.stopping
+
+    def _check_knows_its_hosts(self) -> None:
+        if self._coordinate and self._cluster.count < job_size()[1]:
+            raise HostError(
+                "This job has several processes, but the Checkpointer was made before they joined. "
+                "Call jax.distributed.initialize() first, or pass coordinate=False."
+            )
 
     def _check_can_write(self, action: str) -> None:
         if self._read_only or self._is_closed:

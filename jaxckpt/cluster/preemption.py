@@ -1,6 +1,7 @@
 """Notices the signals that ask a job to end."""
 
 import logging
+import os
 import signal
 import threading
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ class SignalWatch:
 
     def __init__(self, signals: Iterable[int]) -> None:
         self.received = False
+        self._process = os.getpid()
         self._signals = {signal.Signals(number) for number in signals}
         self._previous: dict[int, Any] = {}
         if self._signals & {signal.SIGKILL, signal.SIGSTOP}:
@@ -24,6 +26,7 @@ class SignalWatch:
             if self._signals:
                 logger.warning("Only the main thread can catch signals: none will lead to a save.")
             return
+        self._process = os.getpid()
         for number in self._signals - self._previous.keys():
             self._previous[number] = signal.signal(number, self._handle)
 
@@ -34,6 +37,10 @@ class SignalWatch:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: Any) -> None:
+        if os.getpid() != self._process:  # A forked data loader must still end when it is told to.
+            self.stop()
+            signal.raise_signal(number)
+            return
         self.received = True
         # A `with` inside another, as for a warm start, must not hide the signal from the outer one.
         outer = self._previous.get(number)

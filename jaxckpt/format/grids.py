@@ -5,30 +5,15 @@ Orbax has no checksum that would notice two of its files being swapped, so we ke
 
 import bisect
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 from jaxckpt.buffers import Array, as_bytes
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.format.checksums import BLOCK_SIZE, checksum
+from jaxckpt.format.checksums import checksum
 from jaxckpt.storage import Location
 from jaxckpt.tree.stored import Region, region_index
 
 Edges = Sequence[Sequence[int]]
-
-
-def edges_for(
-    shape: tuple[int, ...], shard_shape: tuple[int, ...], itemsize: int
-) -> list[list[int]]:
-    """Blocks that never cross a shard, and are near cubes, which suits any other sharding."""
-    block = list(shard_shape)
-    while math.prod(block) * itemsize > BLOCK_SIZE:
-        longest = block.index(max(block))
-        block[longest] = -(-block[longest] // 2)
-    return [
-        [*(at for start in range(0, size, shard) for at in range(start, start + shard, step)), size]
-        for size, shard, step in zip(shape, shard_shape, block, strict=True)
-    ]
 
 
 def blocks_in(edges: Edges, region: Region) -> Iterator[tuple[int, Region]]:

@@ -11,6 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint._src import asyncio_utils
+from orbax.checkpoint._src.arrays import subchunking
 from orbax.checkpoint._src.handlers import base_pytree_checkpoint_handler as handlers
 
 from jaxckpt.devices.fetch import Outgoing
@@ -41,6 +42,15 @@ class _Crc32c:
         return {"name": "crc32c"}
 
 
+def _chunking(array: Any) -> tuple[tuple[int, ...], Any]:
+    """The shape of our checksummed blocks. It is that of Orbax's chunks, so each is read once."""
+    shard = array.sharding.shard_shape(array.shape)
+    chunk = subchunking.choose_chunk_shape(array.shape, shard, array.dtype, BLOCK_SIZE)
+    if math.prod(chunk) * array.dtype.itemsize < BLOCK_SIZE // 64:  # A prime length leaves crumbs.
+        return shard, ocp.SaveArgs()
+    return chunk, ocp.SaveArgs(chunk_byte_size=BLOCK_SIZE)
+
+
 class ShardedWrite:
     """Uses Orbax's handler alone: its checkpointers have barriers that hang beside collectives."""
 
@@ -52,11 +62,14 @@ class ShardedWrite:
         # Flat, opaque keys: Orbax mixes up a key "a.b" with the path "a", "b".
         self._values = {f"a{number}": each.value for number, each in enumerate(arrays)}
         self._grids: list[Grid] = []
+        self._save_args = {}
         for (key, value), each in zip(self._values.items(), arrays, strict=True):
-            shard_shape = value.sharding.shard_shape(value.shape)
-            each.array.source = Grid(
-                key, grids.edges_for(value.shape, shard_shape, value.dtype.itemsize), []
-            )
+            block, self._save_args[key] = _chunking(value)
+            edges = [
+                list(range(0, size + 1, step))
+                for size, step in zip(value.shape, block, strict=True)
+            ]
+            each.array.source = Grid(key, edges, [])
             self._grids.append(each.array.source)
         self._futures: list[Any] = []
         self._shards: list[tuple[int, Region, Any]] = []
@@ -97,8 +110,7 @@ class ShardedWrite:
         ]
         for _, _, data in firsts:
             data.copy_to_host_async()
-        save_args = dict.fromkeys(values, ocp.SaveArgs(chunk_byte_size=BLOCK_SIZE))
-        arguments = handlers.BasePyTreeSaveArgs(values, save_args=save_args)
+        arguments = handlers.BasePyTreeSaveArgs(values, save_args=self._save_args)
         with self._as_storage_error():
             self._handler = handlers.BasePyTreeCheckpointHandler(
                 use_zarr3=True, compression_spec=_Crc32c()
