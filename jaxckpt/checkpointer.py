@@ -17,7 +17,7 @@ from jaxckpt.policy import Keep, best_rule, check_count, check_secs
 from jaxckpt.restoring.options import LoadOptions, Restored
 from jaxckpt.restoring.restore import spans_hosts
 from jaxckpt.restoring.together import restore_together
-from jaxckpt.saving.background import Background
+from jaxckpt.saving.background import CAN_START_THREADS_AT_EXIT, Background
 from jaxckpt.saving.labels import plain_step
 from jaxckpt.saving.saver import Save, Saver
 from jaxckpt.storage import Path, StorageName, locate
@@ -106,6 +106,7 @@ class Checkpointer:
         )
         self._background = Background(self._schedule.on_failed_write)
         self._has_reported_signal = False
+        self._is_entered = False
         self._is_closed = False
 
     def resume(
@@ -219,6 +220,8 @@ class Checkpointer:
         self.cost.saves += save.writes_state
         self.cost.bytes += save.size
         self.cost.blocked_secs += time.perf_counter() - started
+        if save.uses_orbax and not (self._is_entered or CAN_START_THREADS_AT_EXIT):
+            self.wait()  # Nothing says that `close` will come, and Orbax needs new threads.
 
     def steps(self) -> list[int]:
         """The finished steps, in order, once the save in flight is done."""
@@ -256,7 +259,7 @@ class Checkpointer:
         return self._has_reported_signal
 
     def __enter__(self) -> Self:
-        self._is_closed = False
+        self._is_entered, self._is_closed = True, False
         self._watch.start()
         return self
 

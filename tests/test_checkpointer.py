@@ -232,6 +232,25 @@ def test_a_signal_that_no_call_reported_is_not_lost(tmp_path):
     assert jaxckpt.steps(tmp_path) == [1]
 
 
+def test_a_forked_worker_still_ends_on_sigterm(tmp_path):
+    program = (
+        "import os, signal, sys, jaxckpt\n"
+        "with jaxckpt.Checkpointer(sys.argv[1]):\n"
+        "    if os.fork() == 0:\n"
+        "        signal.raise_signal(signal.SIGTERM)\n"
+        "        os._exit(0)\n"
+        "    assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGTERM\n"
+    )
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+
+
+def test_a_checkpointer_made_before_the_hosts_joined_refuses_to_act_alone(tmp_path, monkeypatch):
+    checkpointer = Checkpointer(tmp_path)
+    monkeypatch.setattr("jaxckpt.checkpointer.job_size", lambda: (0, 2))
+    with pytest.raises(jaxckpt.HostError, match="initialize"):
+        checkpointer.resume(0)
+
+
 def test_a_checkpointer_works_outside_the_main_thread(tmp_path):
     thread = threading.Thread(target=run, args=(tmp_path, [1]))
     thread.start()

@@ -11,6 +11,8 @@ from collections.abc import Callable
 
 logger = logging.getLogger("jaxckpt")
 
+CAN_START_THREADS_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
+
 _unheard: dict["Background", BaseException] = {}
 _running: set[threading.Thread] = set()
 

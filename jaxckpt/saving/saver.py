@@ -114,6 +114,10 @@ class Save:
         del self._draft  # It holds the live arrays.
         return self._relabel if only_labels else self._write
 
+    @property
+    def uses_orbax(self) -> bool:
+        return self._sharded is not None
+
     def _admit(self, reports: list[Any]) -> dict[str, Any]:
         steps, fingerprints, signals = zip(*reports, strict=True)
         for host, step in enumerate(steps):
