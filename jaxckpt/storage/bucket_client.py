@@ -52,7 +52,7 @@ class Client:
             import obstore.store
         except ImportError as error:
             raise UnsupportedError(
-                f"{scheme}:// needs obstore: pip install 'jaxckpt[cloud]'."
+                f"{scheme}:// needs obstore, which the extra jaxckpt[cloud] installs."
             ) from error
         self.root = f"{scheme}://{bucket}"
         self.has_answered = False

@@ -107,7 +107,7 @@ def _aws_profile() -> tuple[dict[str, Any], Callable[[], dict[str, Any]]]:
         import botocore.session
     except ImportError as error:
         raise UnsupportedError(
-            "An AWS profile needs botocore: pip install 'jaxckpt[cloud]'."
+            "An AWS profile needs botocore, which the extra jaxckpt[cloud] installs."
         ) from error
     session = botocore.session.Session()
 

@@ -41,7 +41,7 @@ def _tensorflow() -> Any:
         import tensorflow as tf
     except ImportError as error:
         raise UnsupportedError(
-            f"This path needs TensorFlow: pip install 'jaxckpt[gfile]'. ({error})"
+            f"This path needs TensorFlow, which the extra jaxckpt[gfile] installs. ({error})"
         ) from error
     for kind in ("GPU", "TPU"):
         # It refuses once the program has started TensorFlow's devices itself.
