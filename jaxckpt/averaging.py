@@ -231,7 +231,7 @@ class _Averaged(Reader):
     def __init__(self, last: Reader, tree: Any) -> None:
         super().__init__(last.location, last.format_name, tree, last.step)
         self.hosts = last.hosts
-        self.metadata = last.metadata
+        self.metadata = last.metadata  # But not its metrics, which were measured on other weights.
         self.optional_names = last.optional_names
         self.object_arrays = last.object_arrays
         self._last = last

@@ -18,6 +18,7 @@ from jaxckpt.cli.terminal import (
     table,
 )
 from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
+from jaxckpt.format.names import MANIFEST
 from jaxckpt.policy import BestRule, StepSummary, best_first
 from jaxckpt.storage import Location
 from jaxckpt.store import listing
@@ -81,7 +82,8 @@ def _describe(folder: Location, choice: Choice) -> tuple[dict[str, Any], BestRul
             rule = manifest.best
             step.update(format="jaxckpt", saved_at=manifest.saved_at, metrics=manifest.metrics)
             if not manifest.sharded:
-                step["bytes"] = sum(file.size for file in manifest.files.values())
+                sizes = [file.size for file in manifest.files.values()]
+                step["bytes"] = sum(sizes) + ((location / MANIFEST).size() or 0)
         else:
             with open_choice(folder, choice) as reader:
                 step.update(step=reader.step, format=reader.format_name, metrics=reader.metrics)

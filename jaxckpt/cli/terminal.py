@@ -14,6 +14,7 @@ OK, FOUND, BAD_INPUT = 0, 1, 2
 """The exit statuses. `FOUND` is damage, or a difference."""
 
 _WIDEST_COLUMN = 100
+_BAR_DELAY_SECS = 0.5
 
 
 class UsageError(Exception):
@@ -97,7 +98,7 @@ def progress(what: str, total: int, unit: str = "B") -> Any:
         unit_scale=unit == "B",
         disable=None,
         leave=False,
-        delay=0.5,
+        delay=_BAR_DELAY_SECS,
         dynamic_ncols=True,
     )
 

@@ -15,7 +15,7 @@ import jax
 from jaxckpt.averaging import batches
 from jaxckpt.cli.terminal import UsageError, note
 from jaxckpt.cli.values import holds_numbers
-from jaxckpt.errors import CheckpointError, ConflictError, StorageError
+from jaxckpt.errors import ConflictError, StorageError
 from jaxckpt.foreign.orbax import STEP_METADATA
 from jaxckpt.format.reader import Reader, Request
 from jaxckpt.storage import Location, locate
@@ -52,7 +52,9 @@ def write(reader: Reader, tree: Any, target: Location, bar: Any) -> list[Locatio
     final = None if target.local_path is None else Path(target.local_path).resolve()
     if final is not None:
         locate(final).parent.make_folder()
-    with tempfile.TemporaryDirectory(".tmp", ".jaxckpt-", final and final.parent) as scratch:
+    with tempfile.TemporaryDirectory(
+        ".tmp", ".jaxckpt-", final and final.parent, ignore_cleanup_errors=True
+    ) as scratch:
         new = Path(scratch, "new")
         _save(reader, state, new, bar)
         if final is None:
@@ -131,6 +133,8 @@ def _save(reader: Reader, state: Any, folder: Path, bar: Any) -> None:
     import orbax.checkpoint as ocp
 
     handlers = ocp.type_handlers
+    # Raised only at the end: an error inside Orbax would leave its other writes running.
+    failures: list[Exception] = []
 
     class BatchHandler(handlers.NumpyHandler):  # type: ignore[misc,name-defined]
         async def serialize(
@@ -138,7 +142,11 @@ def _save(reader: Reader, state: Any, folder: Path, bar: Any) -> None:
         ) -> list[Any]:
             done = 0
             for batch in batches([Request(each.array) for each in values]):
-                arrays = await asyncio.to_thread(_read, reader, batch)
+                try:
+                    arrays = await asyncio.to_thread(_read, reader, batch)
+                except Exception as error:
+                    failures.append(error)
+                    break
                 part = slice(done, done := done + len(batch))
                 for write in await super().serialize(arrays, infos[part], args and args[part]):
                     await asyncio.to_thread(write.result)
@@ -153,10 +161,11 @@ def _save(reader: Reader, state: Any, folder: Path, bar: Any) -> None:
     try:
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as orbax:
             orbax.save(folder, state)
-    except (CheckpointError, UsageError):
-        raise
     except Exception as error:  # Orbax has no class of errors of its own.
-        raise StorageError(f"Orbax could not write the checkpoint: {error}") from error
+        if not failures:
+            raise StorageError(f"Orbax could not write the checkpoint: {error}") from error
+    if failures:
+        raise failures[0]
 
 
 def _read(reader: Reader, batch: Sequence[Request]) -> list[Any]:
