@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jaxckpt
-from jaxckpt.compat._runs import beside, first_sound, is_ours, newest_first, save_anew
+from jaxckpt.compat._runs import beside, first_sound, is_ours, logger, newest_first, save_anew
 from jaxckpt.storage import Location, Path, locate
 
 __all__ = [
@@ -100,6 +100,12 @@ def load_checkpoint(filename: Path, like: Mapping[str, Any] | None = None) -> di
     if templates:
         others = [name for name in loaded if name not in templates]
         loaded |= jaxckpt.load(path, templates, skip=others, allow_pickle=is_ours(checkpoint))
+    elif not is_ours(checkpoint):
+        logger.warning(
+            "%s is an old file, whose code never runs: its states are plain values. "
+            "For working TrainStates, pass like={'state_G': ..., 'state_D': ...}.",
+            path,
+        )
     # A Namespace that was not unpickled is a kind of dict.
     config = loaded.get("config")
     if isinstance(config, dict) and type(config) is not dict:
