@@ -5,6 +5,7 @@ import math
 import re
 from typing import Any
 
+from jaxckpt.cli.terminal import UsageError
 from jaxckpt.storage import Location, locate
 from jaxckpt.store.finding import Step
 
@@ -48,7 +49,10 @@ def only_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def place(args: argparse.Namespace, path: str) -> Location:
-    return locate(path, args.storage)
+    try:
+        return locate(path, args.storage)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
 
 
 def path(text: str) -> str:

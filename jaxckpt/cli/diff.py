@@ -103,6 +103,8 @@ def _pairs(a: Reader, b: Reader, only: str | None, skip: list[str]) -> _Pairs:
     names = [name for name in sides[0] | sides[1] if name not in skipped]
     if skipped.unused:
         raise UsageError(f"--skip {min(skipped.unused)!r} matches nothing.")
+    if skip and not names:
+        raise UsageError("--skip leaves nothing.")
     return {name: (sides[0].get(name), sides[1].get(name)) for name in names}
 
 

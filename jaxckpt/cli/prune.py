@@ -76,8 +76,7 @@ def run(args: argparse.Namespace) -> Report:
     done = bool(plan) and (args.yes or confirmed(f"Delete {size} for good?", lines))
     if done:
         # A job may have saved while the question was open.
-        still = set(_plan(folder, args)[0])
-        if not still.issuperset(plan):
+        if not args.yes and not set(_plan(folder, args)[0]).issuperset(plan):
             raise ConflictError(
                 f"A job has changed {folder} meanwhile, so nothing was deleted. Try again."
             )

@@ -99,6 +99,10 @@ class _Item:
                 key_text(key): self.of(child, join(name, key), (*keys, key_text(key)))
                 for key, child in pairs
             }
+            if len(children) < len(node):
+                raise UsageError(
+                    f"Orbax would mix up two keys of {shown(name)} that read the same as text."
+                )
             return children if isinstance(node, dict) else list(children.values())
         if node is None:
             return None

@@ -149,6 +149,7 @@ def test_overwrite_never_replaces_a_folder_of_other_things(run, tmp_path, kind):
         ({"w": np.ones(2, ml_dtypes.int4)}, "--to safetensors", "w is int4[2]"),
         ({"w": np.ones(0)}, "--to orbax", "w is float64[0]"),
         ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, "--to orbax", "mix up a.b, a/b"),
+        ({1: np.ones(1), "1": {"b": np.ones(1)}}, "--to orbax", "mix up two keys"),
         ({"w": 1}, "--skip v", "matches nothing"),
         ({"w": 1}, "--skip w", "leaves nothing"),
         ({"params": 1}, "--only param", "Did you mean 'params'"),

@@ -46,6 +46,8 @@ def test_a_missing_path_is_one_line_and_status_2(command):
     ("arguments", "message"),
     [
         ("", "required"),
+        ("ls s3://", "name of a bucket"),
+        ("diff run run --skip **", "leaves nothing"),
         ("list run", "invalid choice"),
         ("show run --step latest", "neither the number"),
         ("show run --step 15", "Its steps are 10, 20, 30"),
@@ -125,6 +127,7 @@ def test_plot_draws_a_picture_and_overwrites_only_if_told(run, tmp_path):
     assert "loss" in (tmp_path / "curves.svg").read_text()
 
 
+@pytest.mark.slow
 def test_python_dash_m_needs_no_device_and_ends_quietly_on_a_closed_pipe(run):
     command = [sys.executable, "-m", "jaxckpt", "diff", run, step_folder(run, 10)]
     env = os.environ | {"JAX_PLATFORMS": "no_such_accelerator"}
