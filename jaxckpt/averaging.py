@@ -4,28 +4,25 @@ import contextlib
 import dataclasses
 import numbers
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxckpt.buffers import MIB, Array
+from jaxckpt.buffers import Array
 from jaxckpt.errors import MismatchError
-from jaxckpt.format.reader import Reader, Request
+from jaxckpt.format.reader import Reader, Request, batches
 from jaxckpt.functions import checked_step
 from jaxckpt.restoring.options import LoadOptions
 from jaxckpt.restoring.restore import restore
 from jaxckpt.restoring.targets import sketch
-from jaxckpt.storage import Location, Path, StorageName, locate
-from jaxckpt.store.finding import Choice, Step, choose, open_choice
-from jaxckpt.tree.containers import assemble
-from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold, join, named_leaves, shown
-from jaxckpt.tree.regions import volume
+from jaxckpt.storage import Path, StorageName, locate
+from jaxckpt.store.finding import Step, open_exactly
+from jaxckpt.tree.flatten import map_leaves, named_leaves, shown
 from jaxckpt.tree.select import Subtrees, renamed, subtree
-from jaxckpt.tree.stored import HostValues, StoredArray, region_index
+from jaxckpt.tree.stored import StoredArray, region_index
 
-_BATCH_SIZE = 32 * MIB
 _ITEMS_IN_CACHE = 1 << 15
 
 
@@ -65,42 +62,8 @@ def average(
         return restore(running.result(reader, unrounded=will_be_cast), like, options).state
 
 
-def open_exactly(path: Location, step: Step) -> Reader:
-    """What `load` would try first. Unlike `load`, it never goes on to an older step."""
-    return open_choice(path, choose(path, step) or Choice("single", "", None))
-
-
 def is_float(dtype: np.dtype[Any]) -> bool:
     return bool(jax.numpy.issubdtype(dtype, np.inexact))
-
-
-def map_leaves(tree: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
-    """A copy of a stored tree with `change(name, leaf)` in place of each leaf."""
-
-    def on_leaf(leaf: Leaf) -> Any:
-        if type(leaf.value) is not HostValues:
-            return change(leaf.name, leaf.value)
-        hosts = enumerate(leaf.value)
-        return HostValues(map_leaves(part, change, join(leaf.name, host)) for host, part in hosts)
-
-    def on_branch(branch: Branch, children: list[Any]) -> Any:
-        assert branch.level.kind is not None
-        return assemble(branch.level.kind, branch.level.keys, children)
-
-    return fold(Flat(tree, name).root, on_leaf, on_branch)
-
-
-def batches(requests: Sequence[Request]) -> Iterator[Sequence[Request]]:
-    """Runs of requests that are worth one read. Only one that is larger by itself takes more."""
-    start, size = 0, 0
-    for number, (array, region) in enumerate(requests):
-        more = array.nbytes if region is None else volume(region) * array.dtype.itemsize
-        if size and size + more > _BATCH_SIZE:
-            yield requests[start:number]
-            start, size = number, 0
-        size += more
-    if requests:
-        yield requests[start:]
 
 
 @dataclasses.dataclass

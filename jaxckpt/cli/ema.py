@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt.averaging import open_exactly
 from jaxckpt.buffers import Array
 from jaxckpt.cli import arguments, to_safetensors
 from jaxckpt.cli.streaming import streamed
@@ -14,6 +13,7 @@ from jaxckpt.cli.terminal import Report, UsageError, counted, note, progress
 from jaxckpt.errors import MismatchError, NotFoundError
 from jaxckpt.format.reader import Reader, Request
 from jaxckpt.storage import Location
+from jaxckpt.store.finding import open_exactly
 from jaxckpt.tree.flatten import listing
 from jaxckpt.tree.stored import StoredArray
 

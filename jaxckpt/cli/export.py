@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt.averaging import is_float, map_leaves
+from jaxckpt.averaging import is_float
 from jaxckpt.cli import arguments, to_jaxckpt, to_orbax, to_safetensors
 from jaxckpt.cli.selection import Converted, leaves_in, select
 from jaxckpt.cli.streaming import arrays_in, total_size
@@ -18,7 +18,7 @@ from jaxckpt.format.reader import Reader
 from jaxckpt.format.step_reader import StepReader
 from jaxckpt.storage import Location
 from jaxckpt.tree.arrays import dtype_named
-from jaxckpt.tree.flatten import named_leaves
+from jaxckpt.tree.flatten import map_leaves, named_leaves
 from jaxckpt.tree.stored import Opaque
 
 _SHORT_DTYPES = {

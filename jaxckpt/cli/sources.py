@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxckpt import foreign
-from jaxckpt.averaging import open_exactly
 from jaxckpt.cli.streaming import arrays_in, requests_for, streamed, total_size
 from jaxckpt.cli.terminal import progress
 from jaxckpt.errors import CorruptError, NotFoundError
@@ -13,7 +12,7 @@ from jaxckpt.format import names
 from jaxckpt.format.reader import Reader
 from jaxckpt.storage import Location
 from jaxckpt.store import listing
-from jaxckpt.store.finding import Choice, Step, open_choice
+from jaxckpt.store.finding import Choice, Step, open_choice, open_exactly
 
 
 @contextlib.contextmanager

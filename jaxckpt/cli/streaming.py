@@ -7,9 +7,8 @@ from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from jaxckpt.averaging import batches
 from jaxckpt.buffers import MIB, Array
-from jaxckpt.format.reader import Reader, Request
+from jaxckpt.format.reader import Reader, Request, batches
 from jaxckpt.tree import regions
 from jaxckpt.tree.flatten import named_leaves
 from jaxckpt.tree.stored import Region, StoredArray, whole

@@ -12,12 +12,11 @@ from typing import Any
 
 import jax
 
-from jaxckpt.averaging import batches
 from jaxckpt.cli.terminal import UsageError, note
 from jaxckpt.cli.values import holds_numbers
 from jaxckpt.errors import ConflictError, StorageError
 from jaxckpt.foreign.orbax import STEP_METADATA
-from jaxckpt.format.reader import Reader, Request
+from jaxckpt.format.reader import Reader, Request, batches
 from jaxckpt.storage import Location, locate
 from jaxckpt.storage.local import sync_tree
 from jaxckpt.tree.arrays import key_dtype, summary

@@ -1,19 +1,35 @@
 """The interface for reading one checkpoint, ours or another tool's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
-from jaxckpt.buffers import Array
+from jaxckpt.buffers import MIB, Array
 from jaxckpt.storage import Location
 from jaxckpt.threads import IO_THREADS, as_finished
+from jaxckpt.tree.regions import volume
 from jaxckpt.tree.stored import Region, StoredArray, region_index
+
+_BATCH_SIZE = 32 * MIB
 
 
 class Request(NamedTuple):
     array: StoredArray
     region: Region | None = None
     """None is the whole array."""
+
+
+def batches(requests: Sequence[Request]) -> Iterator[Sequence[Request]]:
+    """Runs of requests that are worth one read. Only one that is larger by itself takes more."""
+    start, size = 0, 0
+    for number, (array, region) in enumerate(requests):
+        more = array.nbytes if region is None else volume(region) * array.dtype.itemsize
+        if size and size + more > _BATCH_SIZE:
+            yield requests[start:number]
+            start, size = number, 0
+        size += more
+    if requests:
+        yield requests[start:]
 
 
 class Reader(ABC):

@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt.buffers import MIB, Array, allocate, as_array, as_bytes
+from jaxckpt.buffers import DEVICE_ALIGNMENT, Array, allocate, as_array, as_bytes
 from jaxckpt.cluster import Cluster
 from jaxckpt.devices.collectives import broadcast
 from jaxckpt.errors import CheckpointError, HostError
 from jaxckpt.format import values
 from jaxckpt.format.checksums import checksum
-from jaxckpt.format.reader import Reader, Request
+from jaxckpt.format.reader import Reader, Request, batches
 from jaxckpt.restoring.options import LoadOptions, Restored
 from jaxckpt.restoring.restore import Restore
 from jaxckpt.storage import Location
 from jaxckpt.store.finding import Choice, open_choice
 from jaxckpt.tree.stored import StoredArray, region_index
 
-_BATCH_SIZE = 16 * MIB
 _PLAIN_FIELDS = ("step", "saved_at", "identity", "hosts")
 
 
@@ -92,26 +91,21 @@ class _Relay(Reader):
         needed = self._cluster.together(
             "say what it needs", lambda: list(wanted), lambda lists: sorted(set().union(*lists))
         )
-        batch, size = [], 0
-        for index in needed:
-            batch.append(index)
-            size += self._arrays[index].nbytes
-            if size >= _BATCH_SIZE or index == needed[-1]:
-                for each, whole in zip(batch, self._relay(batch, size), strict=True):
-                    for number in wanted.get(each, ()):
-                        yield number, _own_copy(whole[region_index(requests[number].region or ())])
-                batch, size = [], 0
+        for batch in batches([Request(self._arrays[index]) for index in needed]):
+            arrays = [request.array for request in batch]
+            for array, whole in zip(arrays, self._relay(arrays), strict=True):
+                for number in wanted.get(array.source, ()):
+                    yield number, _own_copy(whole[region_index(requests[number].region or ())])
 
-    def _relay(self, batch: list[int], size: int) -> list[Array]:
-        data = allocate(size)
-        arrays = [self._arrays[index] for index in batch]
+    def _relay(self, arrays: list[StoredArray]) -> list[Array]:
         ends = np.cumsum([array.nbytes for array in arrays])
+        data = allocate(int(ends[-1]))
         parts = [data[end - array.nbytes : end] for array, end in zip(arrays, ends, strict=True)]
 
         def read() -> str:
             assert self._source is not None
             for number, read in self._source.read(
-                [Request(self._originals[index]) for index in batch]
+                [Request(self._originals[array.source]) for array in arrays]
             ):
                 parts[number][:] = as_bytes(read)
             return checksum(data)
@@ -149,6 +143,6 @@ class _Relay(Reader):
 
 
 def _own_copy(view: Array) -> Array:
-    copy = as_array(allocate(view.nbytes, alignment=64), view.dtype, view.shape)
+    copy = as_array(allocate(view.nbytes, alignment=DEVICE_ALIGNMENT), view.dtype, view.shape)
     copy[...] = view
     return copy

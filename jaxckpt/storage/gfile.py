@@ -12,7 +12,7 @@ import numpy as np
 from jaxckpt.buffers import MIB, Bytes
 from jaxckpt.errors import ConflictError, NotFoundError, StorageError, UnsupportedError
 from jaxckpt.storage.base import Chunks, Entry, Location, Source, temporary_name
-from jaxckpt.storage.local import LocalLocation, _sync
+from jaxckpt.storage.local import LocalLocation, sync_descriptor
 from jaxckpt.threads import IO_THREADS
 
 # gfile copies through `bytes` and writes with the GIL held: small pieces stay in the processor's
@@ -214,7 +214,7 @@ class MountedGfileLocation(GfileLocation):
         super().write(chunks, size)
         try:
             with open(self.local_path, "rb") as file:
-                _sync(file.fileno())
+                sync_descriptor(file.fileno())
         except OSError as error:
             raise StorageError(f"Cannot write {self}: {error.strerror}.") from error
 

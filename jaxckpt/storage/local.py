@@ -26,7 +26,7 @@ def _attempt(action: str, place: Location) -> Iterator[None]:
         raise StorageError(f"Cannot {action} {place}: {error.strerror or error}.") from error
 
 
-def _sync(descriptor: int) -> None:
+def sync_descriptor(descriptor: int) -> None:
     if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync stops at the drive's cache.
         with contextlib.suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
@@ -40,7 +40,7 @@ def sync_tree(path: str) -> None:
         place = LocalLocation(folder)
         for name in files:
             with _attempt("sync", place / name), open(f"{folder}/{name}", "rb") as file:
-                _sync(file.fileno())
+                sync_descriptor(file.fileno())
         place.sync_folder()
 
 
@@ -135,7 +135,7 @@ class LocalLocation(Location):
         with _attempt("sync the folder", self), contextlib.suppress(PermissionError):
             descriptor = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                _sync(descriptor)
+                sync_descriptor(descriptor)
             except OSError as error:
                 if error.errno not in _NOT_OFFERED:
                     raise
@@ -172,7 +172,7 @@ class LocalLocation(Location):
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
             try:
                 direct_io.write_chunks(descriptor, file.chunks, file.size, direct=direct)
-                _sync(descriptor)
+                sync_descriptor(descriptor)
             finally:
                 os.close(descriptor)
 

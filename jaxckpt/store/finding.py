@@ -87,6 +87,11 @@ def choose(
     return choice
 
 
+def open_exactly(path: Location, step: Step) -> Reader:
+    """What `load` would try first. Unlike `load`, it never goes on to an older step."""
+    return open_choice(path, choose(path, step) or Choice("single", "", None))
+
+
 def use_sound(
     cluster: Cluster,
     path: Location,

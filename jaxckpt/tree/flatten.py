@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.limits import MAX_DEPTH, MAX_LEAVES, MAX_NAME_BYTES
-from jaxckpt.tree.containers import Level, Opener, opener_for
+from jaxckpt.tree.containers import Level, Opener, assemble, opener_for
 from jaxckpt.tree.holders import NNX
 from jaxckpt.tree.stored import SCALAR_TYPES, HostValues
 
@@ -135,6 +135,22 @@ def fold(
     if isinstance(node, Leaf):
         return on_leaf(node)
     return on_branch(node, [fold(child, on_leaf, on_branch) for child in node.children])
+
+
+def map_leaves(tree: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
+    """A copy of a stored tree with `change(name, leaf)` in place of each leaf."""
+
+    def on_leaf(leaf: Leaf) -> Any:
+        if type(leaf.value) is not HostValues:
+            return change(leaf.name, leaf.value)
+        hosts = enumerate(leaf.value)
+        return HostValues(map_leaves(part, change, join(leaf.name, host)) for host, part in hosts)
+
+    def on_branch(branch: Branch, children: list[Any]) -> Any:
+        assert branch.level.kind is not None
+        return assemble(branch.level.kind, branch.level.keys, children)
+
+    return fold(Flat(tree, name).root, on_leaf, on_branch)
 
 
 def plain_key(key: Any, depth: int = 0) -> Any:

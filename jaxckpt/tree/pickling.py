@@ -119,11 +119,14 @@ def _array_id(item: Any, arrays: dict[int, tuple[int, Any]]) -> Any:
 
 def _is_defined_by_program(item: Any) -> bool:
     """Whether it is a class or function that another program cannot import."""
-    if isinstance(item, type) and "<locals>" in item.__qualname__:
-        return True
+    if isinstance(item, type):
+        return item.__module__ == "__main__" or "<locals>" in item.__qualname__
+    return isinstance(item, types.FunctionType) and _is_in_main(item)
+
+
+def _is_in_main(item: Any) -> bool:
     return (
-        isinstance(item, type | types.FunctionType)
-        and item.__module__ == "__main__"
+        item.__module__ == "__main__"
         and getattr(sys.modules["__main__"], item.__qualname__, None) is item
     )
 
@@ -139,7 +142,7 @@ def _definition(item: Any, arrays: dict[int, tuple[int, Any]]) -> bytes | None:
     try:
         Pickler(buffer, protocol=5).dump(item)
     except Exception:
-        if "<locals>" in item.__qualname__:
+        if not _is_in_main(item):
             raise
         return None  # The program that saved it still finds it by name.
     return buffer.getvalue()

@@ -268,6 +268,7 @@ def test_classes_of_the_main_program_load_there_and_in_another(tmp_path):
         assert type(jaxckpt.load({str(tmp_path)!r}, allow_pickle=True)) is State
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)
-    state = jaxckpt.load(tmp_path, allow_pickle=True)
+    jaxckpt.save(tmp_path / "again", jaxckpt.load(tmp_path, allow_pickle=True), allow_pickle=True)
+    state = jaxckpt.load(tmp_path / "again", allow_pickle=True)
     assert state.apply_fn(state.params, jnp.ones(2)) == 2
     assert jax.jit(lambda s: s.apply_gradients(grads=s.params))(state).extra == 5
