@@ -60,8 +60,9 @@ def _run(kind: type[Experiment[Any]]) -> None:
         _fail(str(error), 1)
     except KeyboardInterrupt:
         _fail("interrupted; the same command resumes from the last save", 130)
-    except (Exception, SystemExit):
-        if not jax.distributed.is_initialized():
+    except (Exception, SystemExit) as error:
+        is_success = isinstance(error, SystemExit) and not error.code
+        if is_success or not jax.distributed.is_initialized():
             raise
         traceback.print_exc()
         _exit(1)
@@ -85,6 +86,9 @@ def _join_job() -> None:
         )
     except (ValueError, RuntimeError) as error:
         raise app.UsageError(f"cannot join the job: {error}") from error
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only host 0 fills that cache. On jax 0.12.1 a restart then hangs in its first collective.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _fail(message: str, status: int) -> NoReturn:
