@@ -119,6 +119,8 @@ class Checkpointer:
             self._cluster.from_host_0("try the folder", self._writer.check_writable)
         if restored is not None:
             return restored.state, restored.step
+        if self._read_only:
+            logger.warning("There is no checkpoint in %s, so nothing was loaded.", self._run)
         return init() if init else like, 0
 
     def restore(
@@ -286,7 +288,7 @@ class Checkpointer:
     def _any_host_signalled(self) -> bool:
         if not self._schedule.stopping:
             signalled = self._cluster.together(
-                "say whether it got a signal", lambda: self._watch.received, any
+                "leave `with`, or call preempted()", lambda: self._watch.received, any
             )
             self._schedule.stopping = signalled
         return self._schedule.stopping

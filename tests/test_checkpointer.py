@@ -1,10 +1,13 @@
 import contextlib
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +15,12 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import Checkpointer, ConflictError, Keep
+from jaxckpt import Checkpointer, ConflictError, Keep, cli
 from jaxckpt.cluster import schedule
 from jaxckpt.storage.local import LocalLocation
 from tests.support import array_file, assert_same, flip_bit
+
+CORPUS = Path(__file__).parent / "foreign/corpus"
 
 
 def state_at(step):
@@ -223,6 +228,33 @@ def test_a_signal_saves_that_step_and_raises_preempted(tmp_path):
     assert raised.value.code == 143
     assert jaxckpt.steps(tmp_path) == [4]
     assert signal.getsignal(signal.SIGTERM) is before
+
+
+def test_a_bad_metric_does_not_cost_the_last_save(tmp_path, caplog):
+    with pytest.raises(jaxckpt.Preempted), Checkpointer(tmp_path) as checkpointer:
+        os.kill(os.getpid(), signal.SIGTERM)
+        checkpointer.maybe_save(1, state_at(1), metrics={"phase": "train"})
+    assert jaxckpt.steps(tmp_path) == [1]
+    assert "phase" in caplog.text
+
+
+def test_likely_mistakes_get_a_warning(tmp_path, caplog):
+    run(tmp_path, [1], {1: 0.5}, keep=Keep(best=1, metric="los"))
+    assert "Did you mean 'loss'" in caplog.text
+    (tmp_path / "step_00000001/manifest.json").unlink()
+    assert Checkpointer(tmp_path).resume(0) == (0, 0)
+    assert "Starting from step 0" in caplog.text
+    Checkpointer(tmp_path / "typo", read_only=True).resume(0)
+    assert "nothing was loaded" in caplog.text
+
+
+def test_another_tools_step_under_our_name_is_converted_beside_the_run(tmp_path):
+    (tmp_path / "run/step_00000005").mkdir(parents=True)
+    shutil.copytree(CORPUS / "orbax-new/2", tmp_path / "run/step_00000005", dirs_exist_ok=True)
+    with pytest.raises(ConflictError) as raised:
+        Checkpointer(tmp_path / "run").resume(0)
+    assert cli.main(shlex.split(str(raised.value).partition("run: jaxckpt")[2])) == 0
+    assert jaxckpt.steps(tmp_path / "run-jaxckpt") == [5]
 
 
 def test_a_signal_that_no_call_reported_is_not_lost(tmp_path):

@@ -27,20 +27,40 @@ def broadcast(data: Bytes) -> None:
         part[:] = as_bytes(received)[: part.size]
 
 
+def is_small(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of the extra dtypes of a byte or less, such as int4 and the fp8 family."""
+    return dtype.itemsize == 1 and dtype.isbuiltin == 2
+
+
+def as_uint8(array: jax.Array) -> jax.Array:
+    """An array of a small dtype as NumPy holds it, a byte for each value. It runs no collective."""
+    shards = [
+        jax.device_put(np.asarray(shard.data).view(np.uint8), shard.device)
+        for shard in array.addressable_shards
+    ]
+    return jax.make_array_from_single_device_arrays(
+        array.shape, array.sharding, shards, dtype=np.uint8
+    )
+
+
 def replicate(array: jax.Array) -> jax.Array:
-    """The whole array on each of its devices."""
-    if not isinstance(array.sharding, jax.NamedSharding):
-        raise UnsupportedError(f"gather=True cannot gather an array on {array.sharding}.")
-    return reshard(array, jax.NamedSharding(array.sharding.mesh, jax.P()))
+    """The whole array on each of its devices. Small dtypes come as uint8: XLA garbles some."""
+    sharding = array.sharding
+    if not isinstance(sharding, jax.NamedSharding):
+        raise UnsupportedError(f"gather=True cannot gather an array on {sharding}.")
+    return reshard(
+        as_uint8(array) if is_small(array.dtype) else array,
+        jax.NamedSharding(sharding.mesh, jax.P()),
+    )
 
 
 def reshard(array: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
-    # XLA widens small floats to move them, which changes NaN payloads. So they go as integers,
+    # XLA widens 16-bit floats to move them, which changes NaN payloads. So they go as integers,
     # cast in programs of their own, as within one it would cancel the two casts.
-    dtype, bits = array.dtype, jax.dtypes.itemsize_bits(array.dtype)
-    as_integers = jnp.issubdtype(dtype, jnp.floating) and bits in (8, 16)
+    dtype = array.dtype
+    as_integers = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 2
     if as_integers:
-        array = jax.lax.bitcast_convert_type(array, np.dtype(f"uint{bits}"))
+        array = jax.lax.bitcast_convert_type(array, np.uint16)
     with jax.set_mesh(sharding.mesh):  # type: ignore[arg-type]
         moved: jax.Array = jax.jit(_unchanged, out_shardings=sharding)(array)
     return jax.lax.bitcast_convert_type(moved, dtype) if as_integers else moved

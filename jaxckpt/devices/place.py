@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxckpt.buffers import Array
 from jaxckpt.devices import internals
-from jaxckpt.errors import UnsupportedError
+from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.tree import regions
 from jaxckpt.tree.arrays import dtype_named, numpy_to_torch
 from jaxckpt.tree.stored import ArrayKind, Region, region_index
@@ -94,7 +94,7 @@ class Placer:
     ) -> Any:
         """`parts` holds the `needed_regions`. Their memory may become the result's."""
         parts = {
-            at: values if values.dtype == target.dtype else values.astype(target.dtype)
+            at: values if values.dtype == target.dtype else _cast(values, target.dtype)
             for at, values in parts.items()
         }
         if target.sharding is not None:
@@ -107,6 +107,15 @@ class Placer:
         if target.kind == "torch":
             return numpy_to_torch(values).to(target.torch_device or "cpu")
         return values[()] if target.kind == "scalar" else values
+
+
+def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
+    if values.size and jax.numpy.issubdtype(dtype, np.integer):
+        limits = jax.numpy.iinfo(dtype)  # type: ignore[no-untyped-call]
+        least, most = values.min().item(), values.max().item()
+        if not (limits.min - 1 < least and most < limits.max + 1):
+            raise MismatchError(f"Values from {least} to {most} cannot be cast to {dtype}.")
+    return values.astype(dtype)
 
 
 def _committed(

@@ -8,9 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from jaxckpt.buffers import Array, as_bytes
-from jaxckpt.errors import UnsupportedError
 from jaxckpt.format.checksums import checksum
-from jaxckpt.storage import Location
 from jaxckpt.tree.stored import Region, region_index
 
 Edges = Sequence[Sequence[int]]
@@ -34,13 +32,3 @@ def blocks_in(edges: Edges, region: Region) -> Iterator[tuple[int, Region]]:
 
 def block_checksum(values: Array, values_at: Region, block: Region) -> str:
     return checksum(as_bytes(values[region_index(block, values_at)]))
-
-
-def path_for_tensorstore(folder: Location) -> str:
-    path = folder.local_path or str(folder)
-    if not path.startswith(("/", "gs://")):
-        raise UnsupportedError(
-            f"Arrays that are sharded across hosts need a shared local folder or a gs:// one, and "
-            f"{folder.parent} is neither. Save with gather=True, which works on any storage."
-        )
-    return path

@@ -5,13 +5,14 @@ import re
 from collections.abc import Generator, Sequence
 from typing import Any
 
-import numpy as np
 import tensorstore
 
 from jaxckpt.buffers import DEVICE_ALIGNMENT, Array, allocate, as_array
+from jaxckpt.devices.collectives import is_small
 from jaxckpt.errors import CheckpointError, CorruptError, StorageError
 from jaxckpt.format import grids
 from jaxckpt.format.reader import Request
+from jaxckpt.format.sharded_path import ShardedPath
 from jaxckpt.storage import Location
 from jaxckpt.threads import as_finished
 from jaxckpt.tree import regions
@@ -31,8 +32,9 @@ def read_sharded(
     for number, (array, region) in requests:
         wanted.setdefault(array, []).append((number, region or whole(array.shape)))
     _check_size(folder, sum(array.nbytes for array in wanted))
+    path = ShardedPath(folder)
     try:
-        stores = _open(folder, list(wanted))
+        stores = open_arrays(folder, path, list(wanted))
         results: dict[int, Array] = {}
         blocks_left: dict[StoredArray, int] = {}
         tasks = []
@@ -50,7 +52,7 @@ def read_sharded(
 
         def read(task: tuple[StoredArray, int, Region]) -> StoredArray:
             array, block, place = task
-            values = _as_stored(stores[array][region_index(place)].read().result(), array)
+            values = stores[array][region_index(place)].read().result().view(array.dtype)
             if grids.block_checksum(values, place, place) != array.source.checksums[block]:
                 raise CorruptError(
                     f"{folder} is damaged: a block of {array.source.key} fails its checksum."
@@ -67,13 +69,14 @@ def read_sharded(
         raise _translated(folder, error) from error
 
 
-def _open(folder: Location, arrays: list[StoredArray]) -> dict[StoredArray, Any]:
-    path = grids.path_for_tensorstore(folder)
-    if path.startswith("gs://"):
-        bucket, _, inner = path.removeprefix("gs://").partition("/")
+def open_arrays(
+    folder: Location, path: ShardedPath, arrays: list[StoredArray]
+) -> dict[StoredArray, Any]:
+    if path.text.startswith("gs://"):
+        bucket, _, inner = path.text.removeprefix("gs://").partition("/")
         base = {"driver": "gcs", "bucket": bucket, "path": f"{inner}/"}
     else:
-        base = {"driver": "file", "path": f"{path}/"}
+        base = {"driver": "file", "path": f"{path.text}/"}
     # A small cache, for the index of the folder. A large one would keep the blocks too.
     context = tensorstore.Context({"cache_pool#index": {"total_bytes_limit": 32 << 20}})
     opening = [
@@ -103,20 +106,13 @@ def _open(folder: Location, arrays: list[StoredArray]) -> dict[StoredArray, Any]
         )
         if (
             store.shape != array.shape
-            or store.dtype.name != array.dtype.name
+            or store.dtype.name != ("uint8" if is_small(array.dtype) else array.dtype.name)
             or chunk > array.nbytes
         ):
             raise CorruptError(
                 f"{folder} is damaged: {array.source.key} is not what the manifest says."
             )
     return stores
-
-
-def _as_stored(values: Array, array: StoredArray) -> Array:
-    """TensorStore fills the spare bits of an int4 with its sign, and JAX with zeros."""
-    if array.dtype.name in ("int4", "int2"):
-        return values.astype(np.int8).astype(array.dtype)
-    return values
 
 
 def _check_size(folder: Location, needed: int) -> None:
@@ -139,6 +135,7 @@ def _translated(folder: Location, error: ValueError) -> CheckpointError:
     text = str(error)
     reason = text.partition(" [")[0]
     is_system_error = re.search(r"os_error_code='(?!2')", text) is not None
-    if is_system_error or text.startswith(_UNREACHABLE):
+    is_our_request = 'object member "kvstore"' in text
+    if is_system_error or is_our_request or text.startswith(_UNREACHABLE):
         return StorageError(f"Cannot read {folder}: {reason}")
     return CorruptError(f"{folder} is damaged: {reason}")

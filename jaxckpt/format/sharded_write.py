@@ -1,6 +1,7 @@
 """Writes the arrays that no single host holds, through Orbax."""
 
 import contextlib
+import functools
 import importlib.util
 import math
 import time
@@ -14,11 +15,14 @@ from orbax.checkpoint._src import asyncio_utils
 from orbax.checkpoint._src.arrays import subchunking
 from orbax.checkpoint._src.handlers import base_pytree_checkpoint_handler as handlers
 
+from jaxckpt.devices.collectives import as_uint8, is_small
 from jaxckpt.devices.fetch import Outgoing
 from jaxckpt.errors import CheckpointError, HostError, StorageError, UnsupportedError
 from jaxckpt.format import grids, names
 from jaxckpt.format.checksums import BLOCK_SIZE, checksum
 from jaxckpt.format.manifest import SHARDED_INDEX_FILES, FileRecord, Grid
+from jaxckpt.format.sharded_path import ShardedPath
+from jaxckpt.format.sharded_read import open_arrays
 from jaxckpt.format.step_writer import Attempt
 from jaxckpt.storage.local import sync_tree
 from jaxckpt.threads import run_all
@@ -60,7 +64,12 @@ class ShardedWrite:
         self._folder = attempt.folder / self._name
         self._patience_secs = min(_PATIENCE_SECS, timeout_secs / 2)
         # Flat, opaque keys: Orbax mixes up a key "a.b" with the path "a", "b".
-        self._values = {f"a{number}": each.value for number, each in enumerate(arrays)}
+        self._values = {
+            # TensorStore lacks some of the small dtypes, and pads others differently.
+            f"a{number}": as_uint8(each.value) if is_small(each.array.dtype) else each.value
+            for number, each in enumerate(arrays)
+        }
+        self._arrays = [each.array for each in arrays]
         self._grids: list[Grid] = []
         self._save_args = {}
         for (key, value), each in zip(self._values.items(), arrays, strict=True):
@@ -75,13 +84,8 @@ class ShardedWrite:
         self._shards: list[tuple[int, Region, Any]] = []
 
     def make_folder(self) -> None:
-        if grids.path_for_tensorstore(self._folder).startswith(
-            "gs://"
-        ) and not importlib.util.find_spec("tensorflow"):
-            raise UnsupportedError(
-                "Sharded saves to gs:// need TensorFlow: install jaxckpt's extra 'gfile', "
-                "or pass gather=True."
-            )
+        if self._path.text.startswith("gs://") and not importlib.util.find_spec("tensorflow"):
+            raise UnsupportedError("Sharded saves to gs:// need the extra 'gfile', or gather=True.")
         self._attempt.begin()
         self._folder.make_folder()
         (self._folder / _MARKER).write([b"\n"], 1)
@@ -115,7 +119,9 @@ class ShardedWrite:
             self._handler = handlers.BasePyTreeCheckpointHandler(
                 use_zarr3=True, compression_spec=_Crc32c()
             )
-            self._futures = asyncio_utils.run_sync(self._handler.async_save(self._path, arguments))
+            self._futures = asyncio_utils.run_sync(
+                self._handler.async_save(epath.Path(self._path.text), arguments)
+            )
         self._shards = [(number, at, np.asarray(data)) for number, at, data in firsts]
 
     def finish(self) -> list[tuple[int, int, str]]:
@@ -152,7 +158,8 @@ class ShardedWrite:
             self._grids[number].checksums.append(each)
         (self._folder / _MARKER).delete()
         with self._as_storage_error():
-            self._handler.finalize(self._path)
+            self._handler.finalize(epath.Path(self._path.text))
+            open_arrays(self._folder, self._path, self._arrays)  # Commit only what opens again.
         if self._folder.local_path:
             sync_tree(self._folder.local_path)
         manifest = self._attempt.manifest
@@ -163,9 +170,9 @@ class ShardedWrite:
                 len(data), len(data), checksum(data)
             )
 
-    @property
-    def _path(self) -> epath.Path:
-        return epath.Path(grids.path_for_tensorstore(self._folder))
+    @functools.cached_property
+    def _path(self) -> ShardedPath:
+        return ShardedPath(self._folder)
 
     @contextlib.contextmanager
     def _as_storage_error(self) -> Iterator[None]:

@@ -77,6 +77,8 @@ class Loads:
             or not self._reader.reads_rows_cheaply(Request(load.array))
         ):
             return
+        if collectives.is_small(target.dtype):
+            return
         if rows := collectives.by_rows(target.sharding, load.array.shape):
             self._to_reshard.append((load, target.sharding))
             target.sharding = rows

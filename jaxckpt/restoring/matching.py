@@ -153,7 +153,7 @@ class Matcher:
                 )
             values = targets.number_as_array(value, wanted, dtypes)
             target = targets.like_template(
-                StoredArray((), values.dtype), template, wanted, replicated, dtypes
+                StoredArray((), wanted.dtype), template, wanted, replicated, dtypes
             )
             return self._loads.add_values(values, target)
         if type(template) in SCALAR_TYPES:

@@ -97,8 +97,7 @@ class Restore:
             lines = "".join(f"\n  {shown(name):{width}}  {line}" for name, line in differences)
             raise MismatchError(
                 f"{where} does not fit the template ({len(differences)} of {total} leaves):"
-                f"{lines}\nTo load a part, pass only=... or skip=[...]; to keep the template's "
-                "value for missing leaves and pass over extra ones, strict=False."
+                f"{lines}\n{_advice(matcher.missing, extra, root)}"
             )
         if (matcher.missing or extra) and not matcher.matched:
             raise MismatchError(
@@ -124,3 +123,17 @@ class Restore:
         ):
             if names:
                 logger.warning(message, where, listing(names))
+
+
+def _advice(missing: list[str], extra: dict[str, Any], root: str) -> str:
+    if missing == [""]:
+        return "The template is one value. Pass a state as `like`, and a step number as step=..."
+    if missing and not root:
+        found = next((name for name in extra if name.endswith("/" + missing[0])), "")
+        prefix = found.removesuffix("/" + missing[0])
+        if found and all(f"{prefix}/{name}" in extra for name in missing):
+            return f"The template looks like a part of the checkpoint: pass only={prefix!r}."
+    return (
+        "To load a part, pass only=... or skip=[...]; to keep the template's value for missing "
+        "leaves and pass over extra ones, strict=False."
+    )

@@ -90,8 +90,12 @@ def number_as_array(number: Any, wanted: StoredArray, dtypes: Dtypes) -> Array:
         with np.errstate(all="ignore"):
             values = saved.astype(wanted.dtype)
         is_exact = values.item() == number or (number != number and values != values)
-        if is_exact or dtypes == "template":
+        # JAX itself rounds a Python float to float32 when a step takes it.
+        is_rounded = type(number) is float and wanted.kind == "jax" and wanted.dtype == np.float32
+        if is_exact or (is_rounded and np.isfinite(values)):
             return values
+        if dtypes == "template":
+            return saved
     raise Difference(f"saved {sketch(number)}, template {summary(wanted)}")
 
 

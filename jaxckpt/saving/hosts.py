@@ -120,8 +120,8 @@ def gather_sharded(cluster: Cluster, draft: Draft) -> list[tuple[str, HostArray]
     for each in draft.sharded:
         everywhere = jax.block_until_ready(collectives.replicate(each.value))
         if cluster.index == 0:
-            (host,) = fetch([each._replace(value=everywhere)])
             # On CPU this is a view of one device's copy, which no step can donate.
-            gathered.append((each.name, host._replace(borrowed=False)))
+            whole = np.asarray(everywhere.addressable_data(0)).view(each.array.dtype)
+            gathered.append((each.name, HostArray(each.array, [(None, whole)], borrowed=False)))
         del everywhere
     return gathered

@@ -1,6 +1,8 @@
 """One save of a run, on all its hosts: agree, take a snapshot, then write in the background."""
 
 import dataclasses
+import difflib
+import logging
 import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -25,6 +27,8 @@ from jaxckpt.tree.select import Replicated
 if TYPE_CHECKING:
     from jaxckpt.format.sharded_write import ShardedWrite
 
+logger = logging.getLogger("jaxckpt")
+
 
 @dataclasses.dataclass
 class Saver:
@@ -39,6 +43,7 @@ class Saver:
     best: BestRule | None
     buffer: SnapshotBuffer = dataclasses.field(default_factory=SnapshotBuffer)
     has_compared_copies: bool = False
+    has_checked_metric: bool = False
 
     def __post_init__(self) -> None:
         self.background_cluster = self.cluster.channel("background")
@@ -83,7 +88,8 @@ class Save:
             best=saver.best,
         )
         self._attempt = step_writer.Attempt(step_location(saver.writer.run, self.step), manifest)
-        return bool(answer["signalled"])
+        self._is_last_chance = bool(answer["signalled"])
+        return self._is_last_chance
 
     def snapshot(
         self, metrics: Mapping[str, Any] | None, metadata: Mapping[str, Any] | None
@@ -152,8 +158,7 @@ class Save:
         outgoing = draft.arrays + draft.own_arrays
         arrays = [(each.name, host) for each, host in zip(outgoing, fetch(outgoing), strict=True)]
         arrays += others
-        manifest.metrics = labels.plain_metrics(metrics)
-        manifest.metadata = labels.plain_metadata(metadata)
+        self._label(manifest, metrics, metadata)
         manifest.tree, manifest.object_arrays = draft.tree, draft.object_arrays
         if self._existing is not None:
             changed = changed_leaves(
@@ -173,6 +178,25 @@ class Save:
         self._files = step_writer.plan_files(manifest.token, arrays)
         self._saver.buffer.take(self._files)
         return False
+
+    def _label(self, manifest: Manifest, metrics: Any, metadata: Any) -> None:
+        try:
+            manifest.metrics = labels.plain_metrics(metrics)
+            manifest.metadata = labels.plain_metadata(metadata)
+        except (UnsupportedError, TypeError) as error:
+            if not self._is_last_chance:
+                raise
+            logger.warning("The job is ending, so the step is saved without this. %s", error)
+        rule, saver = self._saver.best, self._saver
+        if rule and manifest.metrics and not saver.has_checked_metric:
+            saver.has_checked_metric = True
+            near = difflib.get_close_matches(rule.metric, manifest.metrics, 1)
+            if near and near != [rule.metric]:
+                logger.warning(
+                    "Keep goes by the metric %r, which this step lacks. Did you mean %r?",
+                    rule.metric,
+                    near[0],
+                )
 
     def _keep_earlier_labels(self, manifest: Manifest) -> None:
         assert self._existing is not None

@@ -223,12 +223,20 @@ def _refuse_to_start_over(run: Location) -> None:
         reader.close()
         others = [run]
     if others:
-        target = listing.step_location(run, max(steps, default=0))
+        step = max(steps, default=0)
+        is_taken = bool(listing.step_location(run, step).entries())
+        folder = run.parent / f"{run.name}-jaxckpt" if is_taken else run
+        target = listing.step_location(folder, step)
         raise ConflictError(
             f"{run} holds another tool's checkpoints, and none of jaxckpt's. To go on from the "
-            f"newest, run: jaxckpt convert {shlex.quote(str(others[-1]))} "
-            f"{shlex.quote(str(target))} --to jaxckpt"
+            f"newest{f' in {folder}' * is_taken}, run: jaxckpt convert "
+            f"{shlex.join([str(others[-1]), str(target)])} --to jaxckpt"
         )
+    if unfinished := list(listing.step_entries(run)):
+        logger.warning(
+            "Starting from step 0: no step in %s has a %s. What is left of steps %s is deleted "
+            "once a later step is saved.", run, names.MANIFEST, unfinished[-10:],
+        )  # fmt: skip
 
 
 def _best_step(run: Location) -> int:

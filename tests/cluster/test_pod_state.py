@@ -93,6 +93,8 @@ def sharded_values(step):
         "rows": random.integers(1 << 32, size=(2400, 1200), dtype="u4").view("f4"),
         "columns": random.integers(1 << 16, size=(12, 24), dtype="u2").view("bfloat16"),
         "a.b": random.integers(-8, 8, size=(12, 12)).astype("int4"),
+        "two bits": random.integers(4, size=(12, 12)).astype("uint2"),
+        "fp8": random.integers(256, size=(12, 12), dtype="u1").view("float8_e4m3"),
         "a": random.integers(2, size=(12, 12)).astype(bool),
         "keys": random.integers(1 << 32, size=(12, 2), dtype="u4"),
         "empty": np.zeros((0, 12), "f4"),
@@ -153,6 +155,9 @@ def on_two_sharded_hosts(host, folder):
         with pytest.raises(jaxckpt.UnsupportedError, match="gather=True"):
             checkpointer.save(1, sharded_state(1))
         assert not list(Path(folder).glob(f"unshared {host}/*"))
+    with Checkpointer(Path(folder, "run/../dims[64,64] 5%\\é")) as checkpointer:
+        checkpointer.save(6, sharded_state(6))
+        assert_is_step(checkpointer.restore(sharded_state(0)).state, 6)
     Checkpointer(Path(folder, "never closed")).save(5, sharded_state(5))
 
 
@@ -187,7 +192,7 @@ def test_stock_orbax_opens_the_sharded_part_and_notices_a_flipped_bit(from_two_h
     import orbax.checkpoint as ocp
 
     folder = shutil.copytree(sharded_folder(from_two_hosts / "run", 3), tmp_path / "copy")
-    as_numpy = {f"a{number}": ocp.RestoreArgs(restore_type=np.ndarray) for number in range(5)}
+    as_numpy = {f"a{number}": ocp.RestoreArgs(restore_type=np.ndarray) for number in range(7)}
     restored = ocp.PyTreeCheckpointer().restore(folder, restore_args=as_numpy)
     assert bits(restored["a0"]) == bits(sharded_values(3)["rows"])
     flip_bit(largest_file(folder), 1 << 20)

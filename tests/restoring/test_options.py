@@ -70,6 +70,21 @@ def test_a_scalar_that_does_not_fit_is_a_mismatch(tmp_path, saved_value, like):
         jaxckpt.load(tmp_path, {"x": like})
 
 
+def test_a_python_float_fits_float32_and_a_cast_never_wraps_an_integer(tmp_path):
+    jaxckpt.save(tmp_path, {"rate": 0.1, "number": 2**40, "array": np.array([1, 2**40])})
+    assert_same(jaxckpt.load(tmp_path, jnp.float32(0), only="rate"), jnp.float32(0.1))
+    for name, shape in ("number", ()), ("array", 2):
+        with pytest.raises(MismatchError, match="cannot be cast to int32"):
+            jaxckpt.load(tmp_path, jnp.zeros(shape, "int32"), only=name, dtypes="template")
+
+
+def test_the_usual_slips_get_their_own_advice(saved):
+    with pytest.raises(MismatchError, match="pass only='params'"):
+        jaxckpt.load(saved, model()["params"])
+    with pytest.raises(MismatchError, match="as step="):
+        jaxckpt.load(saved, 1)
+
+
 def test_skip_keeps_the_templates_value_and_stays_strict_elsewhere(saved):
     like = model(0.0, classes=3)
     loaded = jaxckpt.load(saved, like, skip=["params/head", "**/lora_*"])

@@ -1,0 +1,80 @@
+"""The checkpoints in version_1/ were written by the first release. Never regenerate them."""
+
+import argparse
+import fractions
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxckpt
+from jaxckpt import cli
+from tests.support import assert_same
+
+SAMPLES = Path(__file__).parent / "version_1"
+
+
+def plain_state():
+    return {
+        "params": {"w": jnp.arange(6.0).reshape(2, 3), "half": jnp.arange(3, dtype="bfloat16")},
+        "small": [np.arange(3).astype("int4"), np.arange(3).astype("float8_e4m3fn")],
+        "wide": (
+            np.array([2**40]),
+            np.complex128(1 + 2j),
+            np.arange(2, dtype=">f4"),
+            np.zeros((0, 2)),
+        ),
+        "record": np.array([(1, [0.5, 1.5])], [("a", "i2"), ("b", "f8", 2)]),
+        "key": jax.random.key(7),
+        "weak": jnp.asarray(0.5),
+        "scalars": [None, True, 3, 2**100, -0.0, float("inf"), 1j, "é", "\ud800", b"\0"],
+        "keys": {1: "int", "1": "text", ("a", 2): "tuple", "a/b": {}},
+    }
+
+
+def sharded_state():
+    values = np.arange(32).reshape(8, 4)
+    return {
+        "f32": values.astype("f4"),
+        "bf16": values.astype("bfloat16"),
+        "int4": (values % 8).astype("int4"),
+    }
+
+
+@pytest.mark.parametrize("name", ["plain", "one-file.safetensors"])
+def test_plain_and_one_file_open(name):
+    assert_same(jaxckpt.load(SAMPLES / name), plain_state())
+    assert jaxckpt.load(SAMPLES / name, plain_state())["weak"].weak_type
+    assert jaxckpt.info(SAMPLES / name).metadata == {"note": ("first", 1)}
+
+
+def test_a_run_resumes_and_goes_on(tmp_path):
+    run = shutil.copytree(SAMPLES / "plain", tmp_path / "run")
+    assert jaxckpt.info(run, step="best").metrics == {"loss": 0.25}
+    with jaxckpt.Checkpointer(run) as checkpointer:
+        state, step = checkpointer.resume(plain_state())
+        checkpointer.save(step, state)
+        checkpointer.save(step + 1, state)
+    assert jaxckpt.steps(run) == [10, 11]
+
+
+def test_sharded_opens():
+    assert_same(jaxckpt.load(SAMPLES / "sharded", only="state"), sharded_state())
+    assert [each.tolist() for each in jaxckpt.load(SAMPLES / "sharded")["own"]] == [[0, 0], [1, 1]]
+
+
+def test_pickle_opens_with_its_objects_and_without():
+    loaded = jaxckpt.load(SAMPLES / "pickle", allow_pickle=True)
+    assert loaded["arguments"] == argparse.Namespace(ratio=fractions.Fraction(1, 3))
+    assert loaded["partial"]().tolist() == [0, -1, -2]
+    assert (type(loaded["struct"]).__name__, loaded["struct"].label) == ("Struct", "static")
+    assert_same(jax.tree.leaves(loaded["struct"]), [np.ones(2)])
+    assert_same(jaxckpt.load(SAMPLES / "pickle")["struct"].value, np.ones(2))
+
+
+@pytest.mark.parametrize("name", ["plain", "one-file.safetensors", "sharded", "pickle"])
+def test_every_byte_verifies(name):
+    assert cli.main(["verify", str(SAMPLES / name)]) == 0
