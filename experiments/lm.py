@@ -27,7 +27,7 @@ Tree = TypeVar("Tree")
 class State(NamedTuple):
     model: Transformer
     optimizer: nnx.Optimizer[Transformer]
-    data: PerHost  # a Grain iterator
+    data: PerHost[grain.DatasetIterator]
 
 
 class LanguageModel(runner.Experiment[State]):

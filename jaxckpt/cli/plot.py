@@ -152,7 +152,13 @@ def _draw_curves(axes: Any, curves: Mapping[str, Curve]) -> None:
         steps = sorted(curve)
         # A line needs two points: a point between gaps shows only by its marker.
         sparse = len(steps) <= 40 or any(map(math.isnan, curve.values()))
-        style = {"color": _COLOURS[label], "marker": "o" if sparse else "", "markersize": 3}
+        style: dict[str, Any] = {
+            "color": _COLOURS[label],
+            "marker": "o" if sparse else "",
+            "markersize": 3,
+        }
+        if label == _EVALUATOR:  # It often lies right on the trainer's own evaluation.
+            style |= {"linestyle": ":", "markerfacecolor": "none", "markersize": 5.5}
         axes.plot(steps, [curve[step] for step in steps], label=label, linewidth=1.2, **style)
     points = [point for curve in curves.values() for point in curve.items()]
     if gaps := [step for step, value in points if math.isnan(value)]:

@@ -67,7 +67,8 @@ class BaseTracker:
         `replicated`, `metadata`, `overwrite` and `allow_pickle` go to `jaxckpt.save`.
         """
         place = self._inside(relative_path)
-        options = {"overwrite": True} | {key: kwargs[key] for key in _SAVE_OPTIONS if key in kwargs}
+        options = {key: kwargs[key] for key in _SAVE_OPTIONS if key in kwargs}
+        options.setdefault("overwrite", True)
         jaxckpt.save(str(place), state_dict, one_file=True, **options)
 
     def recall_state_dict(self, recall_source: str, *args: Any, **kwargs: Any) -> Any:

@@ -103,6 +103,7 @@ def test_data_without_classes_is_refused_before_training(tmp_path):
         experiment(data=str(tmp_path / "data.npz"))
 
 
+@pytest.mark.slow
 def test_views_differ_and_are_mirrored_only_on_request():
     left_half = np.zeros((16, 16, 3), np.float32)
     left_half[:, :8] = 1

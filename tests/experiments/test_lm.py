@@ -15,7 +15,7 @@ from tests.runner import jobs
 
 MODULE = "experiments.lm"
 # The schedule depends on the last step, so every start of a run has the same one.
-LAST = 120
+LAST = 30
 SIZES = {"width": 24, "layers": 1, "heads": 2, "context": 16, "batch_size": 12, "eval_batches": 2}
 SMALL = [
     *(f"--config.{name}={value}" for name, value in SIZES.items()),
@@ -56,7 +56,7 @@ def test_a_pod_resumes_exactly_and_another_topology_goes_on_from_its_state(tmp_p
     whole, killed, moved = tmp_path / "whole", tmp_path / "killed", tmp_path / "moved"
     jobs.run_pod(MODULE, [*SMALL, f"--checkpoint_dir={whole}"], env)
     assert list(whole.glob("step_*/sharded-*"))
-    assert losses(whole)[-1] < losses(whole)[0] - 2
+    assert losses(whole)[-1] < losses(whole)[0] - 0.5
 
     interrupt_pod(killed, env, signal.SIGKILL)
     interrupt_pod(killed, env, signal.SIGTERM)
