@@ -46,7 +46,7 @@ def fresh(state):
 def settle(size):
     """On a virtual machine the first touch of idle memory can cost more than the work itself."""
     gc.collect()
-    allocate(min(2 * size + 64 * MIB, 5 * GIB))[::4096] = 1
+    allocate(min(2 * size + 64 * MIB, 4 * GIB))[::4096] = 1
 
 
 def files_in(folder):

@@ -1,5 +1,7 @@
 """Time and memory as the work grows, or is only a part."""
 
+import ctypes
+import gc
 import re
 from pathlib import Path
 
@@ -48,7 +50,7 @@ def part(places, rounds):
 def _tenfold(work, folder, states, rounds):
     peers = [Jaxckpt(folder / str(number)) for number in range(2)]
     trials = {n: lambda n=n: save_and_restore(peers[n], states[n]) for n in range(2)}
-    results = interleaved(trials, min(rounds, 3))
+    results = interleaved(trials, rounds)
     for measure in ("save", "restore"):
         report(
             work, f"{measure}: times the time", results[measure][1] / results[measure][0], "<=", 15
@@ -71,6 +73,8 @@ def extra_mib(work, allowed):
     def read(field):
         return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Else memory that was freed is used again unseen.
     Path("/proc/self/clear_refs").write_text("5")
     before = read("VmRSS")
     result = jax.block_until_ready(work())
@@ -82,7 +86,6 @@ def memory(places, rounds):
         "32 even": even_state(512 * MIB, 32),
         "500 odd-sized": random_state(268_001 + 2 * n for n in range(500)),
     }
-    kept = []  # Memory that was freed could be used again without showing in the peak.
     extra = {}
     for kind in (Jaxckpt, Orbax):
         warm = kind(places.disk / f"{kind.name} warm")
@@ -93,10 +96,10 @@ def memory(places, rounds):
             extra[kind, name, "save"], _ = extra_mib(
                 lambda p=peer, s=state: p.save(s), size_of(state)
             )
-            extra[kind, name, "restore"], restored = extra_mib(
+            extra[kind, name, "restore"], _ = extra_mib(
                 lambda p=peer, s=state: p.restore(s), size_of(state)
             )
-            kept += [peer, restored]
+            peer.close()
     for (kind, name, measure), value in extra.items():
         if kind is Jaxckpt:
             theirs = extra[Orbax, name, measure]

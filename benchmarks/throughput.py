@@ -77,14 +77,12 @@ def gpt2(places, rounds):
     dense = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
     layer = [*dense, *((outputs,) for _, outputs in dense), *[(width,)] * 4]
     parameters = [(50257, width), (1024, width), (width,), (width,), *layer * 12]
-    _ahead_of_all(
-        "GPT-2 small with Adam, RAM disk", places, random_state(parameters * 3), min(rounds, 3)
-    )
+    _ahead_of_all("GPT-2 small with Adam, RAM disk", places, random_state(parameters * 3), rounds)
 
 
 def huge(places, rounds):
     _ahead_of_all(
-        "one array of 3 GiB, RAM disk", places, random_state([(3 << 14, 1 << 14)]), min(rounds, 3)
+        "one array of 3 GiB, RAM disk", places, random_state([(3 << 14, 1 << 14)]), rounds
     )
 
 

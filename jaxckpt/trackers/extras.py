@@ -11,7 +11,7 @@ class MissingExtraError(UnsupportedError, ImportError):
 
 
 def missing(package: str, extra: str) -> str:
-    return f"{package} is not installed. Install it with: pip install 'jaxckpt[{extra}]'"
+    return f"{package} is not installed. It comes with the extra jaxckpt[{extra}]."
 
 
 def require(module: str, extra: str) -> Any:
