@@ -68,7 +68,7 @@ def augment(key: jax.Array, image: jax.Array, flip: bool) -> jax.Array:
         return warped
 
     view = jax.vmap(sample, -1, -1)(image) ** jnp.exp(0.7 * gamma) * (1 + 0.3 * gain)
-    return view + 0.1 * jax.random.normal(noise_key, view.shape)
+    return jnp.asarray(view + 0.1 * jax.random.normal(noise_key, view.shape))
 
 
 def probe_accuracy(

@@ -48,6 +48,9 @@ def test_a_run_and_a_single_checkpoint_are_not_taken_for_each_other(tmp_path):
         jaxckpt.save(tmp_path, 2)
     with pytest.raises(jaxckpt.ConflictError, match="one checkpoint"):
         Checkpointer(tmp_path / "step_00000003").resume(0)
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new/manifest.json").write_text('{"data": "my own list"}')
+    assert Checkpointer(tmp_path / "new").resume(0) == (0, 0)
 
 
 def test_per_host_values_from_another_number_of_hosts(tmp_path):

@@ -9,12 +9,11 @@ from jaxckpt.buffers import Array, Bytes
 from jaxckpt.cli.streaming import arrays_in, requests_for, streamed
 from jaxckpt.cli.terminal import UsageError
 from jaxckpt.devices.fetch import HostArray
-from jaxckpt.errors import ConflictError, CorruptError, NotFoundError
+from jaxckpt.errors import ConflictError
 from jaxckpt.format import names, step_writer
 from jaxckpt.format.layout import ArrayFile, spread, tensors_of
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.reader import Reader
-from jaxckpt.format.step_reader import read_manifest
 from jaxckpt.storage import Location
 from jaxckpt.tree.stored import Region, StoredArray
 
@@ -104,19 +103,12 @@ def write(
     groups = enumerate(spread(tensors))
     files = [ArrayFile(names.arrays_file(manifest.token, n), group) for n, group in groups]
     attempt = step_writer.Attempt(target, manifest)
-    try:
+    with attempt.undone_on_failure():
         with feed.filling(files):
             for file in files:
                 attempt.write([file], None)
         attempt.write([], pickled)
-        replaced: set[str] | None = set() if overwrite else None
-        if overwrite:
-            with contextlib.suppress(NotFoundError, CorruptError):
-                replaced = read_manifest(target, with_tree=False).payload()
-        attempt.commit(replacing=replaced)
-    except BaseException:  # Ctrl-C too.
-        attempt.undo()
-        raise
+        attempt.commit_outside_a_run(overwrite=overwrite)
     return [target]
 
 

@@ -8,7 +8,13 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxckpt.devices.fetch import HostArray
-from jaxckpt.errors import CheckpointError, NotFoundError, StorageError, UnsupportedError
+from jaxckpt.errors import (
+    CheckpointError,
+    CorruptError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+)
 from jaxckpt.format import manifest as manifests
 from jaxckpt.format import names
 from jaxckpt.format.checksums import checksum
@@ -79,11 +85,19 @@ class Attempt:
                     self.folder, earlier if replacing is None else _abandoned(self.folder, earlier)
                 )
 
+    def commit_outside_a_run(self, *, overwrite: bool) -> None:
+        replaced: set[str] | None = None
+        if overwrite:
+            replaced = set()
+            with contextlib.suppress(NotFoundError, CorruptError):
+                replaced = read_manifest(self.folder, with_tree=False).payload()
+        self.commit(replacing=replaced)
+
     @contextlib.contextmanager
     def undone_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except Exception:
+        except BaseException:  # Ctrl-C too.
             self.undo()
             raise
 

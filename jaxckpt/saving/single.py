@@ -1,15 +1,13 @@
 """Saves one checkpoint that belongs to no run, in the calling process."""
 
-import contextlib
 import time
 from typing import Any
 
 from jaxckpt.cluster import job_size
-from jaxckpt.devices.fetch import HostArray, fetch
-from jaxckpt.errors import ConflictError, CorruptError, NotFoundError, UnsupportedError
+from jaxckpt.devices.fetch import fetch
+from jaxckpt.errors import ConflictError, UnsupportedError
 from jaxckpt.format import names, step_writer
 from jaxckpt.format.manifest import Manifest
-from jaxckpt.format.step_reader import read_manifest
 from jaxckpt.saving.draft import Draft
 from jaxckpt.storage import Location
 from jaxckpt.tree.flatten import collection_paused, listing
@@ -53,7 +51,10 @@ def save_single(
         location.parent.make_folder()
         step_writer.write_one_file(location, manifest, arrays, replace=overwrite)
     else:
-        _write_folder(location, manifest, arrays, draft.pickled, overwrite)
+        attempt = step_writer.Attempt(location, manifest)
+        with attempt.undone_on_failure():
+            attempt.write(step_writer.plan_files(manifest.token, arrays), draft.pickled)
+            attempt.commit_outside_a_run(overwrite=overwrite)
 
 
 def _check_free(location: Location, *, overwrite: bool, one_file: bool) -> None:
@@ -66,21 +67,3 @@ def _check_free(location: Location, *, overwrite: bool, one_file: bool) -> None:
         raise ConflictError(f"{location} is a run's folder. Save into a folder of its own.")
     if not overwrite and (location if one_file else location / names.MANIFEST).size() is not None:
         raise ConflictError(f"{location} already exists. To replace it, pass overwrite=True.")
-
-
-def _write_folder(
-    folder: Location,
-    manifest: Manifest,
-    arrays: list[tuple[str, HostArray]],
-    pickled: bytes | None,
-    overwrite: bool,
-) -> None:
-    attempt = step_writer.Attempt(folder, manifest)
-    with attempt.undone_on_failure():
-        attempt.write(step_writer.plan_files(manifest.token, arrays), pickled)
-        replaced: set[str] | None = None
-        if overwrite:
-            replaced = set()
-            with contextlib.suppress(NotFoundError, CorruptError):
-                replaced = read_manifest(folder, with_tree=False).payload()
-        attempt.commit(replacing=replaced)

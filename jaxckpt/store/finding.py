@@ -1,5 +1,6 @@
 """From a path and a step to an open checkpoint, falling back past damage."""
 
+import contextlib
 import logging
 import shlex
 from collections.abc import Callable
@@ -212,7 +213,8 @@ def _refuse_to_start_over(run: Location) -> None:
     """A run's folder with no step of ours must not look new if it holds someone's work."""
     if run.size() is not None:
         raise StorageError(f"{run} is a file, and a run needs a folder.")
-    if (run / names.MANIFEST).size() is not None:
+    with contextlib.suppress(NotFoundError, CorruptError):  # Users have files of that name too.
+        read_manifest(run, with_tree=False)
         raise ConflictError(
             f"{run} is one checkpoint, not a run's folder. To start a new run from it, load it, "
             "or open it with read_only=True."

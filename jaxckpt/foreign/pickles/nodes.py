@@ -76,12 +76,6 @@ class LongText:
         return self.span.read_bytes().decode("utf-8", "surrogatepass")
 
 
-def text_of(node: Any) -> str | None:
-    if isinstance(node, LongText):
-        return node.text()
-    return node if isinstance(node, str) else None
-
-
 def named_entries(node: Any) -> dict[str, Any]:
     """The entries of a `Dict` that have names."""
     pairs = node.pairs if isinstance(node, Dict) else []
