@@ -12,7 +12,7 @@ import numpy as np
 from jaxckpt.errors import CorruptError, StepChangedError
 from jaxckpt.format.reader import Reader
 from jaxckpt.policy import check_secs
-from jaxckpt.restoring.options import Dtypes, LoadOptions, Restored
+from jaxckpt.restoring.options import Arrays, Dtypes, LoadOptions, Restored
 from jaxckpt.restoring.restore import restore, spans_hosts
 from jaxckpt.saving.labels import plain_metadata, plain_step
 from jaxckpt.saving.single import save_single
@@ -102,6 +102,7 @@ def load(
     replicated: Replicated = False,
     allow_pickle: bool = False,
     storage: StorageName = "auto",
+    arrays: Arrays = "numpy",
 ) -> Any:
     """Loads a checkpoint, ours or another tool's, and checks every byte that it returns.
 
@@ -118,8 +119,10 @@ def load(
         replicated: True, or the names of the subtrees to broadcast to this host's devices.
         allow_pickle: Run the code in the checkpoint, to get its objects back.
         storage: The back end, if not the one that the path implies.
+        arrays: Without a template, "saved" returns JAX arrays, and PyTorch's if it is imported.
     """
     options = LoadOptions(
+        arrays=arrays,
         only=only,
         skip=skip,
         rename=rename,

@@ -2,8 +2,8 @@
 
 import os
 
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.update(
-    JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="4",
     # With fewer threads than this, processes that dispatch far ahead deadlock inside JAX.
     PJRT_NPROC="8",

@@ -2,10 +2,11 @@
 
 import argparse
 import math
+import os
 import re
 from typing import Any
 
-from jaxckpt.cli.terminal import UsageError
+from jaxckpt.cli.terminal import UsageError, note
 from jaxckpt.storage import Location, locate
 from jaxckpt.store.finding import Step
 
@@ -50,9 +51,12 @@ def only_flags(parser: argparse.ArgumentParser) -> None:
 
 def place(args: argparse.Namespace, path: str) -> Location:
     try:
-        return locate(path, args.storage)
+        location = locate(path, args.storage)
     except ValueError as error:
         raise UsageError(str(error)) from error
+    if location.local_path and os.path.isdir(f"{location.local_path}.run"):
+        note(f"{location}.run holds what the drop-in helper has saved since.")
+    return location
 
 
 def path(text: str) -> str:

@@ -85,8 +85,9 @@ def _inputs(args: argparse.Namespace) -> list[tuple[Location, Step]]:
         return [(path, step) for path in paths for step in args.step or [None]]
     steps = [choice.step for choice in sources.all_in(paths[0]) if choice.step is not None]
     if len(steps) < (args.last or 2):
+        held = counted(len(steps), "step") if steps else "one checkpoint"
         raise UsageError(
-            f"{paths[0]} holds {counted(len(steps), 'step')}, and this needs "
+            f"{paths[0]} holds {held}, and this needs "
             f"{args.last or 'at least 2'}. "
             "Name a run's folder that has enough, or several checkpoints."
         )

@@ -26,6 +26,8 @@ _SHORT_DTYPES = {
     "fp32": "float32", "f32": "float32", "fp64": "float64", "f64": "float64",
 }  # fmt: skip
 
+_OTHER_ENDINGS = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".msgpack", ".h5")
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     arguments.flag(
@@ -89,6 +91,11 @@ class Export:
         self._format = args.to or (
             "safetensors" if is_file_name or args.max_file_size else "jaxckpt"
         )
+        if not args.to and target.name.endswith(_OTHER_ENDINGS):
+            raise UsageError(
+                f"{target.name} looks like a format that jaxckpt does not write. "
+                "Pass --to jaxckpt, orbax or safetensors."
+            )
         if args.max_file_size and self._format != "safetensors":
             raise UsageError("--max_file_size is only for --to safetensors.")
         if self._format == "jaxckpt":

@@ -34,7 +34,7 @@ Curve = dict[int, float]
 class _Run(NamedTuple):
     panels: dict[str, dict[str, Curve]]  # by the metric's name, then by who logged it
     kept: list[int]
-    best: int | None
+    best: jaxckpt.Info | None
     resumes: list[int]
 
 
@@ -85,11 +85,11 @@ def _kept_steps(folder: Location) -> list[int]:
         return []
 
 
-def _best_step(folder: Location) -> int | None:
+def _best_step(folder: Location) -> jaxckpt.Info | None:
     """The evaluator's choice, or else the trainer's."""
     for place in (folder / "best", folder):
         with contextlib.suppress(NotFoundError, CorruptError, MismatchError, UnsupportedError):
-            return jaxckpt.info(str(place), step="best").step
+            return jaxckpt.info(str(place), step="best")
     return None
 
 
@@ -174,9 +174,22 @@ def _draw_marks(axes: Any, run: _Run) -> None:
     if run.kept:
         _mark_edge(axes, run.kept, 0, "kept step", marker="^", color="0.15", markersize=6)
     if run.best is not None:
-        axes.axvline(run.best, color="#009E73", linewidth=0.9, alpha=0.6, zorder=1)
-        label = f"best step ({run.best})"
-        _mark_edge(axes, [run.best], 1, label, marker="*", color="#009E73", markersize=11)
+        axes.axvline(run.best.step, color="#009E73", linewidth=0.9, alpha=0.6, zorder=1)
+        label = f"best step ({run.best.step}{', before a rewind' * _is_rewound(run.best, run)})"
+        _mark_edge(axes, [run.best.step or 0], 1, label, marker="*", color="#009E73", markersize=11)
+
+
+def _is_rewound(best: jaxckpt.Info, run: _Run) -> bool:
+    """The evaluator's best outlives a rewind, and its step may since have another score."""
+    for name, score in best.metrics.items():
+        curve = run.panels.get(name.removeprefix("eval/"), {}).get(_EVALUATOR)
+        if (
+            curve
+            and name.startswith("eval/")
+            and abs(curve.get(best.step or 0, score) - score) > 1e-6 * abs(score)
+        ):
+            return True
+    return False
 
 
 def _mark_edge(axes: Any, steps: list[int], height: int, label: str, **style: Any) -> None:

@@ -31,7 +31,10 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141  # As the shell reports those signals.
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(printable(message))
+        try:
+            super().error(printable(message))
+        except SystemExit as stop:
+            raise stop from UsageError(message)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parser().parse_args(argv)
     except SystemExit as stop:
+        if stop.__cause__ and "--json" in (sys.argv if argv is None else argv):
+            _print(to_json({"error": str(stop.__cause__)}).split("\n"))
         return int(stop.code or 0)
     try:
         report = _run(args)
@@ -65,9 +70,8 @@ def _run(args: argparse.Namespace) -> Report:
 
 
 def _print(lines: list[str]) -> None:
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # The terminal's encoding may lack a name's letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The terminal's encoding may lack a name's letters.
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.stdout.writelines(printable(line) + "\n" for line in lines)
     sys.stdout.flush()

@@ -24,6 +24,7 @@ from jaxckpt.tree.flatten import join, key_text, listing, shown
 from jaxckpt.tree.stored import StoredArray
 
 _UPLOAD_CHUNK = 8 << 20
+_LEFT_OUT = object()
 
 
 def check_target(target: Location, overwrite: bool) -> None:
@@ -102,7 +103,13 @@ class _Item:
                 raise UsageError(
                     f"Orbax would mix up two keys of {shown(name)} that read the same as text."
                 )
-            return children if isinstance(node, dict) else list(children.values())
+            is_numbered = list(children) == [str(number) for number in range(len(children))]
+            # Flax's msgpack stores a tuple, such as an optimizer's state, as a numbered dict.
+            was_tuple = children and is_numbered and "msgpack" in self._reader.format_name
+            if was_tuple or not isinstance(node, dict):
+                return [None if child is _LEFT_OUT else child for child in children.values()]
+            kept = {key: child for key, child in children.items() if child is not _LEFT_OUT}
+            return kept if kept or not children or not keys else _LEFT_OUT
         if node is None:
             return None
         self._names[".".join(keys)].append(name)
@@ -111,14 +118,14 @@ class _Item:
         if isinstance(node, str | float) or (isinstance(node, int) and node.bit_length() < 64):
             return node
         self._left_out.append(name)
-        return None
+        return _LEFT_OUT if keys else None
 
     def check(self) -> None:
         for names in self._names.values():
             if len(names) > 1:
                 raise UsageError(f"Orbax would mix up {listing(names)}. Change one with --rename.")
         if self._left_out:
-            note(f"Stored as None, as Orbax cannot hold them: {listing(self._left_out)}.")
+            note(f"Left out, as Orbax cannot hold them: {listing(self._left_out)}.")
 
     def _array(self, array: StoredArray, name: str) -> Any:
         if not array.nbytes or not holds_numbers(array.dtype):

@@ -52,7 +52,7 @@ def pad_sequence(
 ) -> Any:
     """Stacks arrays of different lengths as `(time, batch, ...)`, or batch first.
 
-    The result is a NumPy, JAX or PyTorch array, as the first of them is, with its dtype.
+    The result is a NumPy, JAX or PyTorch array, as the first of them is.
     """
     if not len(sequences):
         raise ValueError("pad_sequence needs at least one sequence.")
@@ -70,7 +70,11 @@ def pad_sequence(
     padded = (
         first.new_full(shape, padding_value)
         if is_torch
-        else np.full(shape, padding_value, arrays[0].dtype)
+        else np.full(
+            shape,
+            padding_value,
+            np.result_type(*{each.dtype for each in arrays if each.size} or arrays[:1]),
+        )
     )
     for number, each in enumerate(arrays):
         time = slice(len(each))

@@ -51,7 +51,7 @@ def save_checkpoint(
     }
     checkpointer = jaxckpt.Checkpointer(
         ckpt_dir,
-        keep=jaxckpt.Keep(last=keep, metric="fid_score"),
+        keep=jaxckpt.Keep(last=keep),
         replicated=_REPLICATED,
         coordinate=False,
         allow_pickle=True,

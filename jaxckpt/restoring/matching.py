@@ -186,9 +186,10 @@ class Matcher:
                 )
             if as_saved:
                 return self._loads.add(value, targets.as_saved(value, False))
-            return self._loads.add(
-                value, targets.without_template(value, self._is_replicated(name))
+            target_of = (
+                targets.as_saved if self._options.arrays == "saved" else targets.without_template
             )
+            return self._loads.add(value, target_of(value, self._is_replicated(name)))
         if isinstance(value, HostValues):
             return Recipe(HostValues, list(self._each_host(name, value)))
         if isinstance(value, Opaque) and value.index is not None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from jaxckpt.tree.select import Rename, Replicated, Subtrees
 
 Dtypes: TypeAlias = Literal["match", "template", "saved"]
+Arrays: TypeAlias = Literal["numpy", "saved"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,10 +21,13 @@ class LoadOptions:
     dtypes: Dtypes = "match"
     replicated: Replicated = False
     allow_pickle: bool = False
+    arrays: Arrays = "numpy"
 
     def __post_init__(self) -> None:
         if self.dtypes not in ("match", "template", "saved"):
             raise ValueError(f'dtypes must be "match", "template" or "saved", not {self.dtypes!r}.')
+        if self.arrays not in ("numpy", "saved"):
+            raise ValueError(f'arrays must be "numpy" or "saved", not {self.arrays!r}.')
         if not isinstance(self.only, str | None):
             raise TypeError(f"only takes the name of one subtree, not {self.only!r}.")
         if not (self.rename is None or callable(self.rename) or isinstance(self.rename, Mapping)):

@@ -70,7 +70,7 @@ class Restore:
         if root:
             tree = subtree(tree, root)
         if like is None and options.allow_pickle and not options.rename:
-            if options == LoadOptions(allow_pickle=True) and (
+            if options == LoadOptions(allow_pickle=True, arrays=options.arrays) and (
                 real := self._matcher.pickles.real_objects()
             ):
                 return real[0]

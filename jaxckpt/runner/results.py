@@ -63,7 +63,10 @@ def evaluate(
         experiment._poll = None
     best = best_metric_name(type(experiment))
     if best and best not in metrics:
-        raise UsageError(f"evaluate() returned no {experiment.best_metric!r}, the best_metric")
+        found = [name.removeprefix("eval/") for name in metrics]
+        raise UsageError(
+            f"evaluate() returned no {experiment.best_metric!r}, the best_metric, but {found}"
+        )
     if metrics:
         trackers.log(metrics, step=step)
         say(f"step {step}: {describe(metrics)}")

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from absl import flags
+from absl.app import UsageError
 
 from jaxckpt.checkpointer import Checkpointer
 from jaxckpt.cluster import Cluster
@@ -70,7 +71,7 @@ class _Trainer:
         return True
 
     def _resume(self) -> bool:
-        """Returns whether a preemption cut the evaluation of this step short."""
+        """Returns whether the evaluation of this step was cut short."""
         fresh = self._experiment.init()
         warm = functools.partial(_warm_start, self._experiment, fresh) if FLAGS.init_from else None
         try:
@@ -96,7 +97,10 @@ class _Trainer:
         with show_progress(self._step, last) as progress:
             while self._step < last:
                 earlier = metrics
-                self._state, metrics = self._experiment.step(self._state, self._step)
+                result = self._experiment.step(self._state, self._step)
+                if not (isinstance(result, tuple) and len(result) == 2):
+                    raise UsageError("step() must return the new state and a dict of metrics")
+                self._state, metrics = result
                 self._step += 1
                 _wait_for(earlier)
                 progress.advance()
@@ -115,7 +119,7 @@ class _Trainer:
     ) -> None:
         checkpointer, step, state = self._checkpointer, self._step, self._state
         scores: dict[str, float] = {}
-        cut_short = False
+        cut_short, failure = False, None
         if with_evaluation:
             try:
                 scores = evaluate(
@@ -123,6 +127,11 @@ class _Trainer:
                 )
             except Interrupted:
                 cut_short = True
+            except Exception as error:
+                # A mistake in the evaluation must not cost the training. A save needs every host.
+                if jax.process_count() > 1 and not isinstance(error, UsageError):
+                    raise
+                cut_short, failure = True, error
 
         def before_save() -> dict[str, float]:
             # A resume replays only later steps, so the curve must be stored up to this one.
@@ -137,6 +146,10 @@ class _Trainer:
             return
         # A saved step can differ from the state restored from it, on another number of hosts.
         checkpointer.save(step, state, metrics=before_save(), metadata=metadata, overwrite=is_saved)
+        if failure is not None:
+            checkpointer.wait()
+            say(f"The evaluation failed. Step {step} is saved in {self._folder}.")
+            raise failure
         if cut_short or (checkpointer.preempted() and not is_last):
             checkpointer.wait()
             say(f"Stopping on a signal. Step {step} is saved in {self._folder}.")

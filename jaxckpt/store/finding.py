@@ -248,15 +248,18 @@ def _best_step(run: Location) -> int:
         if len(manifests) == len(steps) or steps == listing.committed_steps(run):
             break
     rule = next((each.best for each in reversed(manifests.values()) if each.best), None)
+    hint = f" An evaluator keeps its best in {run / 'best'}." if (run / "best").entries() else ""
     if not steps:
         raise NotFoundError(f"{run} holds no steps of jaxckpt's, so none is best.")
     if rule is None:
         raise NotFoundError(
-            f'{run} has no rule for "best". A run records one with Keep(metric=...).'
+            f'{run} has no rule for "best". A run records one with Keep(metric=...).{hint}'
         )
     saved = [StepSummary(step, each.saved_at, each.metrics) for step, each in manifests.items()]
     if not (ranked := best_first(rule, saved)):
-        raise NotFoundError(f"No step in {run} has a value for {rule.metric!r}, so none is best.")
+        raise NotFoundError(
+            f"No step in {run} has a value for {rule.metric!r}, so none is best.{hint}"
+        )
     return ranked[0]
 
 

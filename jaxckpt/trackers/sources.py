@@ -12,6 +12,8 @@ from jaxckpt.trackers.extras import require
 
 
 def _from_local(file_path: Path, **options: Any) -> Any:
+    # A PyTorch program must get tensors back, for its `load_state_dict`.
+    options.setdefault("arrays", "saved")
     return jaxckpt.load(file_path, **options)
 
 
@@ -24,7 +26,7 @@ def _from_wandb(run_path: str, file_path: Path, **options: Any) -> Any:
         if handle is None:
             raise NotFoundError(f"The W&B run {run_path} has no file {name}.")
         handle.close()  # It is open as text.
-        return jaxckpt.load(handle.name, **options)
+        return _from_local(handle.name, **options)
 
 
 _SOURCES: dict[str, Callable[..., Any]] = {"local": _from_local, "wandb": _from_wandb}

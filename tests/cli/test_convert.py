@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import dill
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -13,10 +14,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
-from flax import nnx
+from flax import nnx, serialization
 
 import jaxckpt
+from jaxckpt.cli import main
 from tests.cli.commands import CORPUS, cli, cli_json, contents, flip_a_bit, state_at, step_folder
+from tests.support import assert_same
+from tests.tree.test_objects import train_state
 
 TARGETS = [
     ["out", "--to", "jaxckpt"],
@@ -256,3 +260,24 @@ def test_an_export_holds_only_a_few_leaves_in_memory(tmp_path):
     shutil.rmtree(tmp_path)
     assert done.returncode == 0, done.stderr
     assert int(done.stderr.split()[-1]) < 320  # of 640 MiB
+
+
+@pytest.mark.parametrize("writer", ["msgpack", "dill"])
+def test_orbax_restores_a_converted_train_state_into_its_class(tmp_path, writer):
+    state = train_state(0)
+    (tmp_path / "old").write_bytes(
+        (dill.dumps if writer == "dill" else serialization.to_bytes)(state)
+    )
+    assert main(["convert", str(tmp_path / "old"), str(tmp_path / "new"), "--to", "orbax"]) == 0
+    restored = ocp.StandardCheckpointer().restore(tmp_path / "new", train_state(1))
+    assert_same(jax.tree.leaves(restored), jax.tree.leaves(state))
+
+
+def test_slips_in_the_arguments_are_named(tmp_path, capsys):
+    jaxckpt.save(tmp_path / "a.pkl.run/step_00000009", np.ones(1))
+    assert main(["show", "x", "--step", "abc", "--json"]) == 2
+    assert "abc" in json.loads(capsys.readouterr().out)["error"]
+    assert main(["convert", str(tmp_path / "a.pkl.run"), str(tmp_path / "out.npz")]) == 2
+    assert not (tmp_path / "out.npz").exists()
+    main(["show", str(tmp_path / "a.pkl")])
+    assert "a.pkl.run holds" in capsys.readouterr().err

@@ -29,7 +29,7 @@ def run_pod(count, function, *arguments, expect=0):
             subprocess.Popen(
                 [sys.executable, "-m", "tests.cluster.pod", str(host), call],
                 cwd=ROOT,
-                env={**os.environ, "JAX_NUM_CPU_DEVICES": "2"},
+                env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"},
                 stdout=log,
                 stderr=log,
             )

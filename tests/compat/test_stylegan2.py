@@ -125,7 +125,7 @@ def test_keep_goes_by_step_and_a_step_can_be_saved_again(tmp_path):
         save(tmp_path, step, keep=3, fid_score=np.float32(abs(step - 10)))
     save(tmp_path, 11, value=5, keep=3)
     assert (jaxckpt.steps(tmp_path), latest(tmp_path)) == ([9, 10, 11], (11, 5))
-    assert jaxckpt.info(tmp_path, step="best").step == 10
+    assert "fid_score" in jaxckpt.info(tmp_path, step=10).metrics
 
 
 def test_a_damaged_newest_step_falls_back_and_the_run_goes_on(tmp_path):

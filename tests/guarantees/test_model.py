@@ -59,7 +59,9 @@ class Run(RuleBasedStateMachine):
         with warnings_heard() as heard:
             state, step = self.ckpt.resume(state_of(0))
         assert (step, version_of(state)) == ((max(sound), self.model[step]) if sound else (0, 0))
-        assert bool(heard) == any(each > step for each in self.model)
+        assert any("is damaged" in line for line in heard) == any(
+            each > step for each in self.model
+        )
         self.model = {each: version for each, version in self.model.items() if each <= step}
         return None
 

@@ -78,6 +78,12 @@ def test_a_python_float_fits_float32_and_a_cast_never_wraps_an_integer(tmp_path)
             jaxckpt.load(tmp_path, jnp.zeros(shape, "int32"), only=name, dtypes="template")
 
 
+def test_arrays_can_come_back_as_the_kind_that_they_were(tmp_path):
+    jaxckpt.save(tmp_path, [jnp.ones(1), np.ones(1)])
+    on_device, on_host = jaxckpt.load(tmp_path, arrays="saved")
+    assert isinstance(on_device, jax.Array) and isinstance(on_host, np.ndarray)
+
+
 def test_the_usual_slips_get_their_own_advice(saved):
     with pytest.raises(MismatchError, match="pass only='params'"):
         jaxckpt.load(saved, model()["params"])

@@ -126,3 +126,13 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, env):
     os.close(ours)
     assert process.returncode == 0
     assert re.search(rb"100%\|.*\| 20/20 .*loss=", shown) and b"step 20/20" not in shown
+
+
+def test_a_failed_evaluation_does_not_cost_the_training(tmp_path):
+    flags = [f"--checkpoint_dir={tmp_path}", "--max_steps=6", "--eval_interval=6"]
+    with jobs.Job(TOY, flags, {"TOY_ACTION": "eval 6:no such signal"}) as job:
+        assert job.process.wait(300) == 1
+    assert jaxckpt.steps(tmp_path) == [6]
+    with jobs.Job(TOY, flags) as job:
+        assert job.process.wait(300) == 0
+    assert jaxckpt.info(tmp_path).metrics["eval/gap"] == 2

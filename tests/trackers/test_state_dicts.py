@@ -69,3 +69,16 @@ def test_a_missing_package_is_an_error_that_names_the_extra(tmp_path, monkeypatc
         WandbTracker(tmp_path)
     with pytest.raises(ImportError, match=r"jaxckpt\[wandb\]"):
         ConsoleTracker(tmp_path).recall_state_dict("wandb", "team/project/id", "x")
+
+
+@pytest.mark.ci
+def test_a_pytorch_model_takes_what_is_recalled(tmp_path):
+    import torch
+
+    model, tracker = torch.nn.Linear(2, 2), ConsoleTracker(tmp_path)
+    tracker.save_state_dict(model.state_dict(), "new.pth")
+    torch.save(model.state_dict(), tmp_path / "old.pth")
+    for name in ("new.pth", "old.pth"):
+        other = torch.nn.Linear(2, 2)
+        other.load_state_dict(tracker.recall_state_dict("local", tmp_path / name))
+        assert torch.equal(other.weight, model.weight)
