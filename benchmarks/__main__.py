@@ -72,7 +72,11 @@ def run_apart(name, arguments):
         )
         return None
     lines = done.stdout.splitlines()
-    return [json.loads(line.removeprefix("RESULT")) for line in lines if line.startswith("RESULT")]
+    records = [json.loads(line[len("RESULT") :]) for line in lines if line.startswith("RESULT")]
+    for row in records:
+        if row["kind"] == "row":
+            print(f"  {row['measure']}: {row['value']:.2f}", file=sys.stderr, flush=True)
+    return records
 
 
 def print_table(head, rows):
