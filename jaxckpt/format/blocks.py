@@ -16,6 +16,7 @@ from jaxckpt.tree.stored import Region, StoredArray, region_shape
 
 _READ_IN_PLACE = MIB // 4
 _LARGEST_GAP = 16 << 10
+_THREADS = 8  # More than the cores, so that the disk stays busy while some of them hash.
 
 OpenFile = Callable[[str], contextlib.AbstractContextManager[Source]]
 
@@ -30,11 +31,16 @@ class _Job:
         self.requests = requests
         self.blocks_left = 0
         self.byte_regions: list[Region] | None = None
+        self.buffers: list[Bytes] = []
         if len(requests) == 1 and requests[0][1] is None:
-            self.buffers = [
-                _final_buffer(array.nbytes, array.source[0].offset if array.source else 0)
-            ]
-            return
+            if (
+                not 0 < array.nbytes < _READ_IN_PLACE
+                or sum(len(p.checksums) for p in array.source) > 1
+            ):
+                self.buffers = [
+                    _final_buffer(array.nbytes, array.source[0].offset if array.source else 0)
+                ]
+            return  # A small array of one block gets its memory when it is read.
         everything = tuple((0, size) for size in array.shape or (1,))
         self.byte_regions = [self._in_bytes(region or everything) for _, region in requests]
         self.buffers = [_final_buffer(regions.volume(at), 0) for at in self.byte_regions]
@@ -48,6 +54,7 @@ class _Job:
 
     def fill(self, start: int, data: Bytes) -> None:
         if self.byte_regions is None:
+            self.buffers = self.buffers or [_final_buffer(data.size, 0)]
             self.buffers[0][start : start + data.size] = data
             return
         for part in self._covering(start, data.size):
@@ -101,7 +108,7 @@ def read_blocks(
             _read_run(source, run, staging)
         return run
 
-    with contextlib.closing(as_finished(read, _runs(blocks))) as finished:
+    with contextlib.closing(as_finished(read, _runs(blocks), _THREADS)) as finished:
         for run in finished:
             for block in run:
                 block.job.blocks_left -= 1
@@ -136,7 +143,7 @@ def _runs(blocks: list[_Block]) -> list[list[_Block]]:
             and max(block.size, run[0].size) < MIB
             and block.file == run[0].file
             and 0 <= block.offset - run[-1].offset - run[-1].size <= _LARGEST_GAP
-            and block.offset + block.size - run[0].offset <= BLOCK_SIZE
+            and block.offset + block.size - run[0].offset < 2 * MIB
         ):
             run.append(block)
         else:
@@ -146,22 +153,32 @@ def _runs(blocks: list[_Block]) -> list[list[_Block]]:
 
 def _read_run(source: Source, run: list[_Block], staging: threading.local) -> None:
     first = run[0]
-    if len(run) == 1 and first.job.byte_regions is None:
+    if len(run) == 1 and first.job.byte_regions is None and first.job.buffers:
         final = first.job.buffers[0][first.start : first.start + first.size]
         if first.size < _READ_IN_PLACE or (address(final) - first.offset) % PAGE == 0:
             source.read_into(first.offset, final)
             _check(source, first, final)
             return
     size = run[-1].offset + run[-1].size - first.offset
-    if len(getattr(staging, "buffer", ())) < size + PAGE:
-        staging.buffer = allocate(max(size, BLOCK_SIZE) + PAGE)
-    data = staging.buffer[first.offset % PAGE :][:size]
+    # Small arrays that lie aligned and close together stay where they are read, each in its part.
+    stay = size == sum(block.size for block in run) and not any(
+        block.job.buffers or block.offset % DEVICE_ALIGNMENT for block in run
+    )
+    if stay:
+        data = _final_buffer(size, first.offset)
+    else:
+        if len(getattr(staging, "buffer", ())) < size + PAGE:
+            staging.buffer = allocate(max(size, BLOCK_SIZE) + PAGE)
+        data = staging.buffer[first.offset % PAGE :][:size]
     source.read_into(first.offset, data)
     for block in run:
         start = block.offset - first.offset
         part = data[start : start + block.size]
         _check(source, block, part)
-        block.job.fill(block.start, part)
+        if stay:
+            block.job.buffers = [part]
+        else:
+            block.job.fill(block.start, part)
 
 
 def _check(source: Source, block: _Block, data: Bytes) -> None:

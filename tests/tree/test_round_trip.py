@@ -143,7 +143,7 @@ def test_dict_subclasses_keep_their_class(tmp_path):
 
 
 def test_restored_leaves_share_no_memory_and_can_all_be_donated(tmp_path):
-    same = jnp.arange(4.0)
+    same = jnp.arange(16.0)
     jaxckpt.save(tmp_path, [same, same])
     one, other = jaxckpt.load(tmp_path)
     assert not np.shares_memory(one, other)
