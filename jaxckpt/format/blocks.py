@@ -16,7 +16,6 @@ from jaxckpt.tree.stored import Region, StoredArray, region_shape
 
 _READ_IN_PLACE = MIB // 4
 _LARGEST_GAP = 16 << 10
-_THREADS = 8  # More than the cores, so that the disk stays busy while some of them hash.
 
 OpenFile = Callable[[str], contextlib.AbstractContextManager[Source]]
 
@@ -108,7 +107,7 @@ def read_blocks(
             _read_run(source, run, staging)
         return run
 
-    with contextlib.closing(as_finished(read, _runs(blocks), _THREADS)) as finished:
+    with contextlib.closing(as_finished(read, _runs(blocks))) as finished:
         for run in finished:
             for block in run:
                 block.job.blocks_left -= 1
