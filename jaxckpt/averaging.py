@@ -19,7 +19,8 @@ from jaxckpt.restoring.restore import restore
 from jaxckpt.restoring.targets import sketch
 from jaxckpt.storage import Path, StorageName, locate
 from jaxckpt.store.finding import Step, open_exactly
-from jaxckpt.tree.flatten import map_leaves, named_leaves, shown
+from jaxckpt.text import shown
+from jaxckpt.tree.flatten import map_leaves, named_leaves
 from jaxckpt.tree.select import Subtrees, renamed, subtree
 from jaxckpt.tree.stored import StoredArray, region_index
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxckpt.errors import CorruptError, StepChangedError
 from jaxckpt.format.reader import Reader
+from jaxckpt.garbage import collection_paused
 from jaxckpt.policy import check_secs
 from jaxckpt.restoring.options import Arrays, Dtypes, LoadOptions, Restored
 from jaxckpt.restoring.restore import restore, spans_hosts
@@ -21,7 +22,7 @@ from jaxckpt.store.finding import Choice, Step, open_choice, use_checkpoint
 from jaxckpt.store.following import NewSteps
 from jaxckpt.store.listing import committed_steps
 from jaxckpt.tree.arrays import seen_as
-from jaxckpt.tree.flatten import collection_paused, named_leaves
+from jaxckpt.tree.flatten import named_leaves
 from jaxckpt.tree.select import Rename, Replicated
 from jaxckpt.tree.stored import Opaque, StoredArray
 

@@ -4,10 +4,11 @@ import argparse
 
 from jaxckpt.averaging import RunningAverage
 from jaxckpt.cli import arguments, export, sources
-from jaxckpt.cli.terminal import Report, UsageError, counted, progress
+from jaxckpt.cli.terminal import Report, UsageError, progress
 from jaxckpt.restoring.options import LoadOptions
 from jaxckpt.storage import Location
 from jaxckpt.store.finding import Step
+from jaxckpt.text import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,19 +10,11 @@ from jaxckpt.cli import arguments, sources
 from jaxckpt.cli.selection import leaves_in, select
 from jaxckpt.cli.show import value_text
 from jaxckpt.cli.streaming import parts_of, streamed, total_size
-from jaxckpt.cli.terminal import (
-    FOUND,
-    OK,
-    Report,
-    UsageError,
-    counted,
-    number_text,
-    progress,
-    table,
-)
+from jaxckpt.cli.terminal import FOUND, OK, Report, UsageError, number_text, progress, table
 from jaxckpt.cli.values import Gap
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.reader import Reader, Request
+from jaxckpt.text import counted
 from jaxckpt.tree.arrays import summary
 from jaxckpt.tree.select import Subtrees
 from jaxckpt.tree.stored import Opaque, StoredArray

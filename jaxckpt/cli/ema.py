@@ -9,12 +9,12 @@ import numpy as np
 from jaxckpt.buffers import Array
 from jaxckpt.cli import arguments, to_safetensors
 from jaxckpt.cli.streaming import streamed
-from jaxckpt.cli.terminal import Report, UsageError, counted, note, progress
+from jaxckpt.cli.terminal import Report, UsageError, note, progress
 from jaxckpt.errors import MismatchError, NotFoundError
 from jaxckpt.format.reader import Reader, Request
 from jaxckpt.storage import Location
 from jaxckpt.store.finding import open_exactly
-from jaxckpt.tree.flatten import listing
+from jaxckpt.text import counted, listing
 from jaxckpt.tree.stored import StoredArray
 
 _FOLDER = re.compile(r"epoch=([0-9]+)-step=([0-9]+)\.ckpt")

@@ -11,12 +11,13 @@ from jaxckpt.averaging import is_float
 from jaxckpt.cli import arguments, to_jaxckpt, to_orbax, to_safetensors
 from jaxckpt.cli.selection import Converted, leaves_in, select
 from jaxckpt.cli.streaming import arrays_in, total_size
-from jaxckpt.cli.terminal import Report, UsageError, counted, note, progress, size_text
+from jaxckpt.cli.terminal import Report, UsageError, note, progress
 from jaxckpt.format import names
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.reader import Reader
 from jaxckpt.format.step_reader import StepReader
 from jaxckpt.storage import Location
+from jaxckpt.text import counted, size_text
 from jaxckpt.tree.arrays import dtype_named
 from jaxckpt.tree.flatten import map_leaves, named_leaves
 from jaxckpt.tree.stored import Opaque

@@ -6,23 +6,14 @@ import time
 from typing import Any
 
 from jaxckpt.cli import arguments, sources
-from jaxckpt.cli.terminal import (
-    FOUND,
-    OK,
-    Report,
-    age_text,
-    counted,
-    note,
-    number_text,
-    size_text,
-    table,
-)
+from jaxckpt.cli.terminal import FOUND, OK, Report, age_text, note, number_text, table
 from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
 from jaxckpt.format.names import MANIFEST
 from jaxckpt.policy import BestRule, StepSummary, best_first
 from jaxckpt.storage import Location
 from jaxckpt.store import listing
 from jaxckpt.store.finding import Choice, open_choice
+from jaxckpt.text import counted, size_text
 from jaxckpt.threads import run_all
 
 _MOST_METRICS = 6

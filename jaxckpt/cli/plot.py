@@ -17,6 +17,7 @@ from jaxckpt.errors import (
     UnsupportedError,
 )
 from jaxckpt.storage import Location, Path, locate
+from jaxckpt.text import printable
 from jaxckpt.trackers.extras import require
 from jaxckpt.trackers.group import metrics_name
 from jaxckpt.trackers.jsonl import OWN_KEYS, read_points, read_resumes
@@ -125,7 +126,7 @@ def _draw(run: _Run, title: str) -> Any:
     legend: dict[str, Any] = {}
     for index, (name, curves) in enumerate(run.panels.items()):
         axes = figure.add_subplot(rows, columns, index + 1, sharex=next(iter(figure.axes), None))
-        axes.set_title(_printable(name), loc="left")
+        axes.set_title(_title(name), loc="left")
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.25)
         axes.locator_params(axis="x", integer=True, nbins=5)
@@ -143,7 +144,7 @@ def _draw(run: _Run, title: str) -> Any:
         ncols=len(labels) if columns > 2 else 4,
         frameon=False,
     )
-    figure.suptitle(_printable(title), fontweight="bold")
+    figure.suptitle(_title(title), fontweight="bold")
     return figure
 
 
@@ -198,7 +199,7 @@ def _mark_edge(axes: Any, steps: list[int], height: int, label: str, **style: An
     axes.plot(steps, [height] * len(steps), label=label, zorder=4, **style)
 
 
-def _printable(text: str) -> str:
+def _title(text: str) -> str:
     """SVG cannot hold control characters, and a long name would push its panel aside."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    text = printable(text)
     return text if len(text) <= 44 else f"{text[:15]}…{text[-28:]}"

@@ -11,8 +11,9 @@ from typing import NoReturn
 
 import jaxckpt
 from jaxckpt.cli import average, convert, diff, ema, ls, plot_command, prune, rewind, show, verify
-from jaxckpt.cli.terminal import BAD_INPUT, FOUND, Report, UsageError, note, printable, to_json
+from jaxckpt.cli.terminal import BAD_INPUT, FOUND, Report, UsageError, note, to_json
 from jaxckpt.errors import CheckpointError, CorruptError
+from jaxckpt.text import printable
 
 _COMMANDS: dict[str, tuple[ModuleType, str]] = {
     "ls": (ls, "list a run's steps, with their age, size and metrics"),

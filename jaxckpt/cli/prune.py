@@ -6,7 +6,7 @@ import dataclasses
 from typing import NamedTuple
 
 from jaxckpt.cli import arguments, sources
-from jaxckpt.cli.terminal import Report, UsageError, confirmed, size_text, table
+from jaxckpt.cli.terminal import Report, UsageError, confirmed, table
 from jaxckpt.errors import ConflictError, CorruptError, NotFoundError, UnsupportedError
 from jaxckpt.format import names, step_writer
 from jaxckpt.format.manifest import Manifest
@@ -14,6 +14,7 @@ from jaxckpt.limits import MAX_MANIFEST_BYTES
 from jaxckpt.policy import Keep, StepSummary, steps_to_keep
 from jaxckpt.storage import Entry, Location
 from jaxckpt.store import listing
+from jaxckpt.text import size_text
 
 
 class _Waste(NamedTuple):

@@ -3,10 +3,11 @@
 import argparse
 
 from jaxckpt.cli import arguments, sources
-from jaxckpt.cli.terminal import Report, confirmed, counted
+from jaxckpt.cli.terminal import Report, confirmed
 from jaxckpt.errors import ConflictError
 from jaxckpt.policy import Keep
 from jaxckpt.store.writer import RunWriter, steps_after
+from jaxckpt.text import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,8 +11,9 @@ from jaxckpt.averaging import is_float
 from jaxckpt.buffers import Array
 from jaxckpt.cli.terminal import UsageError
 from jaxckpt.format.reader import Reader, Request
+from jaxckpt.text import shown
 from jaxckpt.tree.containers import assemble
-from jaxckpt.tree.flatten import Flat, Leaf, Node, map_leaves, named_leaves, shown
+from jaxckpt.tree.flatten import Flat, Leaf, Node, map_leaves, named_leaves
 from jaxckpt.tree.select import Subtrees, renamed, subtree
 from jaxckpt.tree.stored import StoredArray
 

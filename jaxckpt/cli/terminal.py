@@ -10,6 +10,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from jaxckpt.text import printable, printable_lines
+
 OK, FOUND, BAD_INPUT = 0, 1, 2
 """The exit statuses. `FOUND` is damage, or a difference."""
 
@@ -30,16 +32,9 @@ class Report:
     status: int = OK
 
 
-def printable(text: str) -> str:
-    """Stored names and paths must not steer the terminal, nor start a line of their own."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 def note(message: str) -> None:
     """To stderr, so that stdout stays a table or one JSON object."""
-    tqdm.write("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    tqdm.write(printable_lines(message), file=sys.stderr)
 
 
 def table(
@@ -66,14 +61,6 @@ def _width(text: str) -> int:
     )
 
 
-def size_text(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if size < 999.95 or unit == "TB":
-            break
-        size /= 1000
-    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-
-
 def age_text(secs: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if secs >= 2 * length:
@@ -83,10 +70,6 @@ def age_text(secs: float) -> str:
 
 def number_text(number: float | None) -> str:
     return "" if number is None else f"{number:.6g}" if isinstance(number, float) else str(number)
-
-
-def counted(count: int, one: str, several: str = "") -> str:
-    return f"{count:,} {one if count == 1 else several or one + 's'}"
 
 
 def progress(what: str, total: int, unit: str = "B") -> Any:

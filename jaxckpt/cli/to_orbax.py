@@ -19,8 +19,9 @@ from jaxckpt.foreign.orbax import STEP_METADATA
 from jaxckpt.format.reader import Reader, Request, batches
 from jaxckpt.storage import Location, locate
 from jaxckpt.storage.local import sync_tree
+from jaxckpt.text import listing, shown
 from jaxckpt.tree.arrays import key_dtype, summary
-from jaxckpt.tree.flatten import join, key_text, listing, shown
+from jaxckpt.tree.flatten import join, key_text
 from jaxckpt.tree.stored import StoredArray
 
 _UPLOAD_CHUNK = 8 << 20

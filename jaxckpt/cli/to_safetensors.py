@@ -19,8 +19,8 @@ from jaxckpt.format import layout, names
 from jaxckpt.format.layout import LARGEST_HEADER, ArrayFile, Tensor, tensors_of
 from jaxckpt.format.reader import Reader
 from jaxckpt.storage import Location
+from jaxckpt.text import listing, shown
 from jaxckpt.tree.arrays import summary
-from jaxckpt.tree.flatten import listing, shown
 from jaxckpt.tree.stored import StoredArray
 
 _ENDING = ".safetensors"

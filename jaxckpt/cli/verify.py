@@ -4,17 +4,7 @@ import argparse
 from typing import Any
 
 from jaxckpt.cli import arguments, sources
-from jaxckpt.cli.terminal import (
-    BAD_INPUT,
-    FOUND,
-    OK,
-    Report,
-    counted,
-    number_text,
-    progress,
-    size_text,
-    table,
-)
+from jaxckpt.cli.terminal import BAD_INPUT, FOUND, OK, Report, number_text, progress, table
 from jaxckpt.errors import (
     CorruptError,
     NotFoundError,
@@ -25,6 +15,7 @@ from jaxckpt.errors import (
 from jaxckpt.storage import Location
 from jaxckpt.store import listing
 from jaxckpt.store.finding import Choice, choose, open_choice
+from jaxckpt.text import counted, size_text
 
 _TRIES = 3
 

@@ -10,6 +10,7 @@ from typing import Any
 from jaxckpt import errors
 from jaxckpt.cluster.client import Messages, connect, job_size
 from jaxckpt.errors import CheckpointError, HostError
+from jaxckpt.text import listing
 
 logger = logging.getLogger("jaxckpt")
 
@@ -198,5 +199,4 @@ class Cluster:
 
 def name_hosts(hosts: Iterable[int]) -> str:
     numbers = [str(host) for host in hosts]
-    more = f" and {len(numbers) - 20} more" if len(numbers) > 20 else ""
-    return ("host " if len(numbers) == 1 else "hosts ") + ", ".join(numbers[:20]) + more
+    return ("host " if len(numbers) == 1 else "hosts ") + listing(numbers)

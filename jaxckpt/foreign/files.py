@@ -16,8 +16,8 @@ from jaxckpt.foreign.spans import ClosedSource, Span, inside
 from jaxckpt.foreign.torch_files import archive_name, parse_torch_legacy, parse_torch_zip
 from jaxckpt.foreign.trees import nested, read_json
 from jaxckpt.foreign.zips import zip_members
+from jaxckpt.garbage import collection_paused
 from jaxckpt.storage import Location, Source
-from jaxckpt.tree.flatten import collection_paused
 
 _DESCRIPTIONS = {
     "safetensors": "safetensors file",

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from jaxckpt import limits
 from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.storage import Location
+from jaxckpt.text import printable
 
 
 class Refusal(Exception):
@@ -38,14 +39,13 @@ def explained(location: Location, kind: str) -> Iterator[None]:
             "It may still be being written, or its download or save was interrupted."
         ) from None
     except ValueError as error:
-        raise CorruptError(f"{location} is a damaged {kind}: {_printable(error)}.") from error
+        raise CorruptError(f"{location} is a damaged {kind}: {_reason(error)}.") from error
     except Refusal as refusal:
-        raise UnsupportedError(f"{location} {_printable(refusal)}.") from None
+        raise UnsupportedError(f"{location} {_reason(refusal)}.") from None
     except RecursionError:
         raise UnsupportedError(f"{location} {too_deep()}.") from None
 
 
-def _printable(error: Exception) -> str:
+def _reason(error: Exception) -> str:
     """The error's text, which may quote the file, made safe for a terminal."""
-    text = str(error)[:600].rstrip(".")
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return printable(str(error)[:600].rstrip("."))

@@ -1,6 +1,5 @@
 """Tells what a file is from its first bytes."""
 
-import codecs
 import pickletools
 import re
 import warnings
@@ -8,7 +7,9 @@ from typing import Literal, TypeAlias
 
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
 from jaxckpt.foreign.flax_msgpack import starts_like_msgpack
+from jaxckpt.foreign.npz import NPY_MAGIC
 from jaxckpt.storage import Location
+from jaxckpt.text import decoded
 
 Kind: TypeAlias = Literal["safetensors", "zip", "npy", "torch-legacy", "pickle", "msgpack", "json"]
 
@@ -40,7 +41,7 @@ def sniff(head: bytes) -> Kind | None:
         return "safetensors"
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "zip"
-    if head.startswith(b"\x93NUMPY"):
+    if head.startswith(NPY_MAGIC):
         return "npy"
     if _TORCH_LEGACY.match(head):
         return "torch-legacy"
@@ -93,8 +94,7 @@ def _other_kind(head: bytes) -> str | None:
 
 
 def _text(head: bytes) -> str:
-    is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return head.decode("utf-16" if is_wide else "utf-8-sig", "replace").lstrip()
+    return decoded(head, "replace").lstrip()
 
 
 def _is_old_pickle(head: bytes) -> bool:

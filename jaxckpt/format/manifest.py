@@ -11,9 +11,9 @@ from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.format import names, values
 from jaxckpt.format.checksums import BLOCK_SIZE, checksum
 from jaxckpt.format.values import count, expect
+from jaxckpt.garbage import collection_paused
 from jaxckpt.limits import MAX_DEPTH, MAX_LEAVES, MAX_MANIFEST_BYTES
 from jaxckpt.policy import BestRule
-from jaxckpt.tree.flatten import collection_paused
 from jaxckpt.tree.stored import StoredArray
 
 VERSION = 1

@@ -21,10 +21,10 @@ from jaxckpt.format.checksums import checksum
 from jaxckpt.format.layout import LARGEST_HEADER, ArrayFile, recording, spread, tensors_of
 from jaxckpt.format.manifest import FileRecord, Manifest
 from jaxckpt.format.step_reader import METADATA_KEY, read_manifest
+from jaxckpt.garbage import collection_paused
 from jaxckpt.storage import Chunks, Entry, Location, NewFile
 from jaxckpt.storage.base import TEMPORARY_NAME
 from jaxckpt.threads import run_all
-from jaxckpt.tree.flatten import collection_paused
 
 logger = logging.getLogger("jaxckpt")
 

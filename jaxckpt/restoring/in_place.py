@@ -5,8 +5,8 @@ import logging
 from typing import Any
 
 from jaxckpt.errors import MismatchError
+from jaxckpt.text import shown
 from jaxckpt.tree.arrays import describe, is_same_type, summary
-from jaxckpt.tree.flatten import shown
 from jaxckpt.tree.holders import Holder
 from jaxckpt.tree.stored import StoredArray
 

@@ -13,9 +13,10 @@ from jaxckpt.restoring.loads import Load, Loads
 from jaxckpt.restoring.options import LoadOptions
 from jaxckpt.restoring.pickles import Pickles
 from jaxckpt.restoring.targets import Difference, sketch
+from jaxckpt.text import shown
 from jaxckpt.tree.arrays import describe, is_same_type
 from jaxckpt.tree.containers import assemble, opener_for
-from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, join, leaves_of, shown
+from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, join, leaves_of
 from jaxckpt.tree.holders import Holder
 from jaxckpt.tree.per_host import PerHost
 from jaxckpt.tree.pickling import SLOT

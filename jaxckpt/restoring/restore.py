@@ -8,11 +8,13 @@ import jax
 from jaxckpt.cluster import job_size
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.reader import Reader
+from jaxckpt.garbage import collection_paused
 from jaxckpt.restoring import in_place, targets
 from jaxckpt.restoring.loads import Loads
 from jaxckpt.restoring.matching import Matcher, cook
 from jaxckpt.restoring.options import LoadOptions, Restored
-from jaxckpt.tree.flatten import Flat, collection_paused, listing, shown
+from jaxckpt.text import listing, shown
+from jaxckpt.tree.flatten import Flat
 from jaxckpt.tree.select import renamed, subtree
 
 logger = logging.getLogger("jaxckpt")

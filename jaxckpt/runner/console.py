@@ -15,6 +15,7 @@ from tqdm import tqdm
 from tqdm.contrib import DummyTqdmFile
 
 from jaxckpt.runner.config import differences
+from jaxckpt.text import counted, printable, printable_lines, size_text
 
 logger = logging.getLogger("jaxckpt.runner")
 
@@ -32,13 +33,8 @@ def quiet_logs(*, only_warnings: bool = False) -> None:
         absl_logging.get_absl_handler().addFilter(is_shown)
 
 
-def printable(text: str) -> str:
-    """Paths, names and stored settings must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
-
-
 def say(message: str, level: int = logging.INFO) -> None:
-    logger.log(level, "%s", printable(message))
+    logger.log(level, "%s", printable_lines(message))
 
 
 def say_differences(
@@ -57,7 +53,7 @@ def describe(metrics: Mapping[str, Any]) -> str:
 
 def describe_cost(saves: int, size: int, blocked_secs: float, run_secs: float) -> str:
     return (
-        f"checkpointing: {saves} save{'s' * (saves != 1)}, {tqdm.format_sizeof(size, 'B')}, "
+        f"checkpointing: {counted(saves, 'save')}, {size_text(size)}, "
         f"{blocked_secs:.2f} s blocked, {blocked_secs / run_secs:.1%} of the run's {run_secs:.1f} s"
     )
 

@@ -4,12 +4,13 @@ absl takes each line as one argument, byte for byte: a byte order mark hides the
 quotes or a comment become part of a path.
 """
 
-import codecs
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from absl.app import UsageError
+
+from jaxckpt.text import decoded
 
 _FLAG = re.compile(
     r"""(?P<name>--?[\w.?-]+)
@@ -22,11 +23,8 @@ _FLAG = re.compile(
 
 
 def read_text(path: Path) -> str:
-    """Reads UTF-8 or, as Windows PowerShell writes it, UTF-16."""
     try:
-        content = path.read_bytes()
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return content.decode("utf-16" if wide else "utf-8-sig")
+        return decoded(path.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeError as error:

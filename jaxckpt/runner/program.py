@@ -13,10 +13,11 @@ from absl import app, flags
 
 from jaxckpt.errors import CheckpointError, Preempted
 from jaxckpt.runner.command_line import define_flags, parse_command_line
-from jaxckpt.runner.console import printable, quiet_logs
+from jaxckpt.runner.console import quiet_logs
 from jaxckpt.runner.evaluator import evaluate_run
 from jaxckpt.runner.experiment import Experiment
 from jaxckpt.runner.training import train
+from jaxckpt.text import printable_lines
 
 flags.disclaim_key_flags()
 FLAGS = flags.FLAGS
@@ -92,7 +93,7 @@ def _join_job() -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"error: {printable(message)}", file=sys.stderr)
+    print(f"error: {printable_lines(message)}", file=sys.stderr)
     _exit(status)
 
 

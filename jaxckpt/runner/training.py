@@ -20,6 +20,7 @@ from jaxckpt.runner.console import describe_cost, say, say_differences, show_pro
 from jaxckpt.runner.experiment import Experiment
 from jaxckpt.runner.results import Interrupted, best_metric_name, evaluate, to_numbers
 from jaxckpt.storage import locate
+from jaxckpt.text import counted
 from jaxckpt.trackers.group import TrackerGroup
 
 FLAGS = flags.FLAGS
@@ -190,7 +191,7 @@ def _wait_for(metrics: Mapping[str, Any]) -> None:
 
 def _describe_devices() -> str:
     devices, hosts = jax.device_count(), jax.process_count()
-    text = f"{devices} {jax.default_backend()} device{'s' * (devices > 1)}"
+    text = counted(devices, f"{jax.default_backend()} device")
     return text if hosts == 1 else f"{text} of {hosts} hosts"
 
 

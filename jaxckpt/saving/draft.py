@@ -14,10 +14,11 @@ from jaxckpt.devices.fetch import (
 )
 from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.format.checksums import checksum
+from jaxckpt.text import listing, shown
 from jaxckpt.tree import pickling
 from jaxckpt.tree.arrays import describe, summary
 from jaxckpt.tree.containers import assemble
-from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold, join, listing, plain_key, shown
+from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold, join, plain_key
 from jaxckpt.tree.per_host import PerHost
 from jaxckpt.tree.select import Replicated, Subtrees
 from jaxckpt.tree.stored import SCALAR_TYPES, HostValues, Opaque, StoredArray

@@ -17,7 +17,8 @@ from jaxckpt.format import values
 from jaxckpt.format.checksums import checksum
 from jaxckpt.limits import MAX_PER_HOST_BYTES
 from jaxckpt.saving.draft import Draft, report_differences
-from jaxckpt.tree.flatten import Flat, join, listing
+from jaxckpt.text import listing
+from jaxckpt.tree.flatten import Flat, join
 from jaxckpt.tree.stored import SCALAR_TYPES, StoredArray
 
 _SMALL_ARRAY = 4096

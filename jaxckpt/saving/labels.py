@@ -11,9 +11,10 @@ import numpy as np
 
 from jaxckpt.buffers import Array
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.text import shown
 from jaxckpt.tree.arrays import describe, torch_to_numpy
 from jaxckpt.tree.containers import assemble
-from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold, plain_key, shown
+from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold, plain_key
 from jaxckpt.tree.stored import SCALAR_TYPES, Fields
 
 

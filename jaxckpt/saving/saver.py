@@ -14,6 +14,7 @@ from jaxckpt.format import names, step_writer
 from jaxckpt.format.layout import ArrayFile
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.snapshot import SnapshotBuffer
+from jaxckpt.garbage import collection_paused
 from jaxckpt.policy import BestRule
 from jaxckpt.saving import hosts, labels
 from jaxckpt.saving.background import finish_before_thread_pools_close
@@ -21,7 +22,7 @@ from jaxckpt.saving.draft import Draft
 from jaxckpt.saving.sameness import changed_leaves
 from jaxckpt.store.listing import step_location
 from jaxckpt.store.writer import RunWriter
-from jaxckpt.tree.flatten import collection_paused, listing
+from jaxckpt.text import listing
 from jaxckpt.tree.select import Replicated
 
 if TYPE_CHECKING:

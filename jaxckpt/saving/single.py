@@ -8,9 +8,10 @@ from jaxckpt.devices.fetch import fetch
 from jaxckpt.errors import ConflictError, UnsupportedError
 from jaxckpt.format import names, step_writer
 from jaxckpt.format.manifest import Manifest
+from jaxckpt.garbage import collection_paused
 from jaxckpt.saving.draft import Draft
 from jaxckpt.storage import Location
-from jaxckpt.tree.flatten import collection_paused, listing
+from jaxckpt.text import listing
 from jaxckpt.tree.select import Replicated
 
 

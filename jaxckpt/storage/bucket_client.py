@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from jaxckpt.errors import CheckpointError, StorageError, UnsupportedError
 from jaxckpt.storage.bucket_settings import Environment, cloud_environment, settings_for
+from jaxckpt.text import printable
 
 Result = TypeVar("Result")
 
@@ -142,4 +143,4 @@ def _reason(error: Exception) -> str:
     if "BareRedirect" in details:
         causes = ["Set AWS_REGION to the bucket's region"]
     reason = ". ".join(part.strip(" .:") for part in [summary, *map("".join, causes)])
-    return "".join(each if each.isprintable() else " " for each in reason) + "."
+    return printable(reason) + "."

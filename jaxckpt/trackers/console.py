@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jaxckpt.text import counted, printable
 from jaxckpt.trackers.base import BaseTracker
 from jaxckpt.trackers.images import to_pictures
 from jaxckpt.trackers.values import as_step, flatten, settings, to_json
@@ -31,7 +32,7 @@ class ConsoleTracker(BaseTracker):
     ) -> None:
         pictures = to_pictures(images, captions)
         texts = [picture.caption for picture in pictures if picture.caption is not None]
-        summary = f"{len(pictures)} image{'s' * (len(pictures) != 1)}"
+        summary = counted(len(pictures), "image")
         summary += f" ({', '.join(texts)})" if texts else ""
         print_values({image_section: summary}, kwargs.get("step"))
 
@@ -42,5 +43,4 @@ def print_values(values: Mapping[str, Any], step: Any) -> None:
         f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}"
         for name, value in values.items()
     )
-    # Logged text must not steer the terminal, or pass for another line.
-    print("".join(c if c.isprintable() else repr(c)[1:-1] for c in line), flush=True)
+    print(printable(line), flush=True)

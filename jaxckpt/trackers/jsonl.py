@@ -12,6 +12,7 @@ import xxhash
 
 from jaxckpt.errors import NotFoundError
 from jaxckpt.storage import Location, Path, locate
+from jaxckpt.text import decoded, is_utf_16
 from jaxckpt.trackers.base import DEFAULT_DATA_PATH, BaseTracker
 from jaxckpt.trackers.images import to_pictures
 from jaxckpt.trackers.journal import Journal, Layout, find_parts
@@ -124,8 +125,8 @@ def _line(**fields: Any) -> bytes:
 
 
 def _lines(content: bytes) -> Iterator[bytes]:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", "replace").encode()
+    if is_utf_16(content):
+        content = decoded(content, "replace").encode()
     for line in content.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True):
         if line.endswith((b"\n", b"\r")):
             yield line

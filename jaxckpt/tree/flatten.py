@@ -1,7 +1,5 @@
 """Takes a tree apart into named leaves. It serves live state, templates and stored trees alike."""
 
-import contextlib
-import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -180,27 +178,3 @@ def key_text(key: Any) -> str:
 
 def join(name: str, key: Any) -> str:
     return f"{name}/{key_text(key)}" if name else key_text(key)
-
-
-def listing(names: list[str], most: int = 20) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(shown, names[:most])) + more
-
-
-def shown(name: str) -> str:
-    """A leaf's name for a message."""
-    if not name:
-        return "the state"
-    return name if name.isprintable() else ascii(name)
-
-
-@contextlib.contextmanager
-def collection_paused() -> Iterator[None]:
-    """Python's cycle collector takes most of the time when a tree has very many leaves."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jaxckpt.errors import MismatchError
+from jaxckpt.text import shown
 from jaxckpt.tree.containers import assemble
-from jaxckpt.tree.flatten import Flat, KeyPath, Leaf, key_text, shown, walk
+from jaxckpt.tree.flatten import Flat, KeyPath, Leaf, key_text, walk
 from jaxckpt.tree.stored import Fields, HostValues
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]

@@ -51,7 +51,7 @@ def test_a_run_reports_metrics_pictures_and_its_cost(straight):
     grid = np.asarray(Image.open(directory / "images/ramp_00000020.png"))
     assert grid.shape == (44, 3 * 44) and grid.max() == 255
     assert re.search(r"step 20/20: loss=[\d.]+", output) and "\r" not in output
-    assert re.search(r"checkpointing: 5 saves, [\d.]+k?B, [\d.]+ s blocked, [\d.]+% of", output)
+    assert re.search(r"checkpointing: 5 saves, [\d.]+ k?B, [\d.]+ s blocked, [\d.]+% of", output)
 
 
 def test_kills_and_preemptions_leave_the_same_state_and_one_curve(straight, tmp_path, env):

@@ -1,0 +1,47 @@
+"""Words and numbers for messages, and text as editors save it."""
+
+import codecs
+
+
+def printable(text: str) -> str:
+    """Stored names and paths must not steer the terminal, nor start a line of their own."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.95 or unit == "TB":
+            break
+        size /= 1000
+    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def counted(count: int, one: str, several: str = "") -> str:
+    return f"{count:,} {one if count == 1 else several or one + 's'}"
+
+
+def listing(names: list[str], most: int = 20) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(shown, names[:most])) + more
+
+
+def shown(name: str) -> str:
+    """A leaf's name for a message."""
+    if not name:
+        return "the state"
+    return name if name.isprintable() else ascii(name)
+
+
+def decoded(data: bytes, errors: str = "strict") -> str:
+    """UTF-8 or, as Windows PowerShell writes it, UTF-16, without the byte order mark."""
+    return data.decode("utf-16" if is_utf_16(data) else "utf-8-sig", errors)
+
+
+def is_utf_16(data: bytes) -> bool:
+    return data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
