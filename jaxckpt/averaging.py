@@ -7,7 +7,6 @@ import os
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxckpt.buffers import Array
@@ -20,9 +19,12 @@ from jaxckpt.restoring.targets import sketch
 from jaxckpt.storage import Path, StorageName, locate
 from jaxckpt.store.finding import Step, open_exactly
 from jaxckpt.text import shown
+from jaxckpt.tree.dtypes import is_float
 from jaxckpt.tree.flatten import map_leaves, named_leaves
-from jaxckpt.tree.select import Subtrees, renamed, subtree
-from jaxckpt.tree.stored import StoredArray, region_index
+from jaxckpt.tree.regions import region_index
+from jaxckpt.tree.rename import renamed
+from jaxckpt.tree.select import Subtrees, root_of, subtree
+from jaxckpt.tree.stored import StoredArray
 
 _ITEMS_IN_CACHE = 1 << 15
 
@@ -61,10 +63,6 @@ def average(
         running.add(reader)
         will_be_cast = like is not None and options.dtypes == "template"
         return restore(running.result(reader, unrounded=will_be_cast), like, options).state
-
-
-def is_float(dtype: np.dtype[Any]) -> bool:
-    return bool(jax.numpy.issubdtype(dtype, np.inexact))
 
 
 @dataclasses.dataclass
@@ -123,11 +121,10 @@ class RunningAverage:
         return _Averaged(last, map_leaves(last.tree, averaged))
 
     def _float_leaves(self, tree: Any) -> dict[str, Any]:
-        options, root = self._options, (self._options.only or "").strip("/")
-        names = map_leaves(tree, lambda name, _: name)
-        names = renamed(names, options.rename) if options.rename else names
+        options, root = self._options, root_of(self._options.only)
+        names = renamed(map_leaves(tree, lambda name, _: name), options.rename)
         skip = Subtrees("skip", options.skip or (), root)
-        selected = named_leaves(subtree(names, root) if root else names, root)
+        selected = named_leaves(subtree(names, root), root)
         self._stored_names = {name: stored for name, stored in selected if name not in skip}
         stored_leaves = dict(named_leaves(tree))
         leaves = {name: stored_leaves[stored] for name, stored in self._stored_names.items()}

@@ -23,7 +23,8 @@ from jaxckpt.store.following import NewSteps
 from jaxckpt.store.listing import committed_steps
 from jaxckpt.tree.arrays import seen_as
 from jaxckpt.tree.flatten import named_leaves
-from jaxckpt.tree.select import Rename, Replicated
+from jaxckpt.tree.rename import Rename
+from jaxckpt.tree.select import Replicated
 from jaxckpt.tree.stored import Opaque, StoredArray
 
 logger = logging.getLogger("jaxckpt")

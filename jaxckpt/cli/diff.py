@@ -16,7 +16,7 @@ from jaxckpt.errors import MismatchError
 from jaxckpt.format.reader import Reader, Request
 from jaxckpt.text import counted
 from jaxckpt.tree.arrays import summary
-from jaxckpt.tree.select import Subtrees
+from jaxckpt.tree.select import Subtrees, root_of
 from jaxckpt.tree.stored import Opaque, StoredArray
 
 _Pairs = dict[str, tuple[Any, Any]]
@@ -91,7 +91,7 @@ def _pairs(a: Reader, b: Reader, only: str | None, skip: list[str]) -> _Pairs:
             sides.append(leaves_in(select(reader.tree, only, ()), only))
         except MismatchError as error:
             raise UsageError(f"{reader.location}: {error}") from error
-    skipped = Subtrees("skip", skip, (only or "").strip("/"))
+    skipped = Subtrees("skip", skip, root_of(only))
     names = [name for name in sides[0] | sides[1] if name not in skipped]
     if skipped.unused:
         raise UsageError(f"--skip {min(skipped.unused)!r} matches nothing.")

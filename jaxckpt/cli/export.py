@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt.averaging import is_float
 from jaxckpt.cli import arguments, to_jaxckpt, to_orbax, to_safetensors
 from jaxckpt.cli.selection import Converted, leaves_in, select
 from jaxckpt.cli.streaming import arrays_in, total_size
@@ -18,8 +17,9 @@ from jaxckpt.format.reader import Reader
 from jaxckpt.format.step_reader import StepReader
 from jaxckpt.storage import Location
 from jaxckpt.text import counted, size_text
-from jaxckpt.tree.arrays import dtype_named
+from jaxckpt.tree.dtypes import dtype_named, is_float
 from jaxckpt.tree.flatten import map_leaves, named_leaves
+from jaxckpt.tree.select import is_within, root_of
 from jaxckpt.tree.stored import Opaque
 
 _SHORT_DTYPES = {
@@ -118,7 +118,7 @@ class Export:
         args = self._args
         reader = Converted(source, self._selected(source.tree), args.dtype)
         # A single leaf needs a name in the other formats.
-        name = (args.only or "").strip("/").rpartition("/")[2] or "value"
+        name = root_of(args.only).rpartition("/")[2] or "value"
         tree = reader.tree if isinstance(reader.tree, dict | list | tuple) else {name: reader.tree}
         leaves, size = leaves_in(tree), total_size(arrays_in(tree).values())
         if not leaves:
@@ -196,18 +196,11 @@ class Export:
         if not isinstance(origin, dict) or not isinstance(origin.get("optional_names"), list):
             return {}
         optional = set(map(str, origin["optional_names"]))
-
-        def is_optional(name: str, _: Any) -> bool:
-            while name and name not in optional:
-                name = name.rpartition("/")[0]
-            return name in optional
-
-        marks = (
-            named_leaves(self._selected(map_leaves(source.tree, is_optional))) if optional else ()
-        )
-        return {
-            "converted_from": origin | {"optional_names": [name for name, mark in marks if mark]}
-        }
+        carried = []
+        if optional:
+            marks = map_leaves(source.tree, lambda name, _: is_within(name, optional))
+            carried = [name for name, mark in named_leaves(self._selected(marks)) if mark]
+        return {"converted_from": origin | {"optional_names": carried}}
 
 
 def _is_folder(place: Location) -> bool:

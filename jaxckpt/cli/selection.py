@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt.averaging import is_float
 from jaxckpt.buffers import Array
 from jaxckpt.cli.terminal import UsageError
 from jaxckpt.format.reader import Reader, Request
 from jaxckpt.text import shown
 from jaxckpt.tree.containers import assemble
+from jaxckpt.tree.dtypes import in_native_order, is_float
 from jaxckpt.tree.flatten import Flat, Leaf, Node, map_leaves, named_leaves
-from jaxckpt.tree.select import Subtrees, renamed, subtree
+from jaxckpt.tree.rename import renamed
+from jaxckpt.tree.select import Subtrees, root_of, subtree
 from jaxckpt.tree.stored import StoredArray
 
 
@@ -22,9 +23,8 @@ def select(
     tree: Any, only: str | None, skip: Sequence[str], rename: Mapping[str, str] | None = None
 ) -> Any:
     """In the order in which `load` applies these options."""
-    root = (only or "").strip("/")
-    tree = renamed(tree, rename) if rename else tree
-    tree = subtree(tree, root) if root else tree
+    root = root_of(only)
+    tree = subtree(renamed(tree, rename), root)
     if not skip:
         return tree
     skipped = Subtrees("skip", skip, root)
@@ -62,13 +62,11 @@ class Converted(Reader):
         def converted(name: str, leaf: Any) -> Any:
             if not isinstance(leaf, StoredArray):
                 return leaf
-            is_cast = dtype is not None and is_float(leaf.dtype) and leaf.dtype.kind != "c"
-            new = dtype if dtype is not None and is_cast else leaf.dtype
-            new = new if new.isnative else new.newbyteorder("=")
+            is_real = is_float(leaf.dtype) and leaf.dtype.kind != "c"
+            new = in_native_order(dtype if dtype is not None and is_real else leaf.dtype)
             # A writer gives each array a new source, so it must get arrays of its own.
-            stored = _Cast(name, leaf)
             own = dataclasses.replace(leaf, dtype=new, weak=leaf.weak and new == leaf.dtype)
-            self._stored[own] = stored
+            self._stored[own] = _Cast(name, leaf)
             return own
 
         self._source = source
@@ -107,7 +105,7 @@ def _cast(values: Array, dtype: np.dtype[Any], name: str) -> Array:
     return new
 
 
-def leaves_in(tree: Any, root: str | None = None) -> dict[str, Any]:
+def leaves_in(tree: Any, only: str | None = None) -> dict[str, Any]:
     """By name. None stands for nothing, as it does in a template."""
-    leaves = named_leaves(tree, (root or "").strip("/"))
+    leaves = named_leaves(tree, root_of(only))
     return {name: leaf for name, leaf in leaves if leaf is not None}

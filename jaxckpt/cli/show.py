@@ -12,10 +12,11 @@ from jaxckpt.cli import arguments, sources
 from jaxckpt.cli.selection import leaves_in, select
 from jaxckpt.cli.streaming import requests_for, streamed, total_size
 from jaxckpt.cli.terminal import Report, number_text, plain, progress, table
-from jaxckpt.cli.values import Stats, holds_numbers
+from jaxckpt.cli.values import Stats
 from jaxckpt.format.reader import Reader
 from jaxckpt.text import counted, size_text
 from jaxckpt.tree.arrays import seen_as
+from jaxckpt.tree.dtypes import holds_numbers
 from jaxckpt.tree.stored import Opaque, StoredArray
 
 _LONGEST_VALUE = 60

@@ -11,7 +11,8 @@ from jaxckpt.buffers import MIB, Array
 from jaxckpt.format.reader import Reader, Request, batches
 from jaxckpt.tree import regions
 from jaxckpt.tree.flatten import named_leaves
-from jaxckpt.tree.stored import Region, StoredArray, whole
+from jaxckpt.tree.regions import Region, whole
+from jaxckpt.tree.stored import StoredArray
 
 _LARGEST_PART = 32 * MIB
 

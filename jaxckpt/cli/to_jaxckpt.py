@@ -15,7 +15,8 @@ from jaxckpt.format.layout import ArrayFile, spread, tensors_of
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.reader import Reader
 from jaxckpt.storage import Location
-from jaxckpt.tree.stored import Region, StoredArray
+from jaxckpt.tree.regions import Region
+from jaxckpt.tree.stored import StoredArray
 
 
 class Unread(HostArray):

@@ -13,7 +13,6 @@ from typing import Any
 import jax
 
 from jaxckpt.cli.terminal import UsageError, note
-from jaxckpt.cli.values import holds_numbers
 from jaxckpt.errors import ConflictError, StorageError
 from jaxckpt.foreign.orbax import STEP_METADATA
 from jaxckpt.format.reader import Reader, Request, batches
@@ -21,6 +20,7 @@ from jaxckpt.storage import Location, locate
 from jaxckpt.storage.local import sync_tree
 from jaxckpt.text import listing, shown
 from jaxckpt.tree.arrays import key_dtype, summary
+from jaxckpt.tree.dtypes import holds_numbers
 from jaxckpt.tree.flatten import join, key_text
 from jaxckpt.tree.stored import StoredArray
 

@@ -7,15 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt.averaging import is_float
 from jaxckpt.buffers import Array, as_bytes
-from jaxckpt.tree.arrays import dtype_named
+from jaxckpt.tree.dtypes import holds_numbers, is_float
 
 _ITEMS_IN_CACHE = 1 << 16
-
-
-def holds_numbers(dtype: np.dtype[Any]) -> bool:
-    return dtype_named(dtype.name) is not None
 
 
 def _widened(values: Array) -> Iterator[Array]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxckpt.storage import Location
+from jaxckpt.tree.containers import loaded_tuple_classes
 
 _CHUNK = 8 << 20
 _LONGEST_NAME = 256
@@ -46,10 +47,7 @@ def with_named_tuples(tree: Any, file: Location) -> Any:
 
 def _imported_classes() -> dict[tuple[str, ...], list[type]]:
     found = collections.defaultdict(list)
-    pending: list[type] = list(tuple.__subclasses__())
-    while pending:
-        kind = pending.pop()
-        pending += type.__subclasses__(kind)
+    for kind in loaded_tuple_classes():
         module = sys.modules.get(kind.__module__)
         is_importable = module is not None and vars(module).get(kind.__name__) is kind
         if is_importable and hasattr(kind, "_make"):

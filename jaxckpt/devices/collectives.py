@@ -12,6 +12,7 @@ from jaxckpt.buffers import MIB, Bytes, as_bytes
 from jaxckpt.devices.fetch import regions_held
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.tree import regions
+from jaxckpt.tree.dtypes import is_small
 
 _BROADCAST_SIZE = 16 * MIB
 
@@ -25,11 +26,6 @@ def broadcast(data: Bytes) -> None:
         as_bytes(words)[: part.size] = part
         received = np.asarray(multihost_utils.broadcast_one_to_all(words))
         part[:] = as_bytes(received)[: part.size]
-
-
-def is_small(dtype: np.dtype[Any]) -> bool:
-    """Whether it is one of the extra dtypes of a byte or less, such as int4 and the fp8 family."""
-    return dtype.itemsize == 1 and dtype.isbuiltin == 2
 
 
 def as_uint8(array: jax.Array) -> jax.Array:

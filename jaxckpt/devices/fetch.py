@@ -10,7 +10,8 @@ import numpy as np
 from jaxckpt.buffers import MIB, Array, Bytes, as_bytes
 from jaxckpt.tree import regions
 from jaxckpt.tree.arrays import torch_to_numpy
-from jaxckpt.tree.stored import Region, StoredArray, region_index, region_shape, whole
+from jaxckpt.tree.regions import Region, region_index, region_shape, whole
+from jaxckpt.tree.stored import StoredArray
 
 _CHUNK = 4 * MIB
 

@@ -12,8 +12,10 @@ from jaxckpt.buffers import Array
 from jaxckpt.devices import internals
 from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.tree import regions
-from jaxckpt.tree.arrays import dtype_named, numpy_to_torch
-from jaxckpt.tree.stored import ArrayKind, Region, region_index
+from jaxckpt.tree.arrays import numpy_to_torch
+from jaxckpt.tree.dtypes import holds_numbers
+from jaxckpt.tree.regions import Region, region_index
+from jaxckpt.tree.stored import ArrayKind
 
 # What `pmap` calls its axis when it is given no name. Any other name compiles the step again.
 _PMAP_AXIS = "_internal_pmap_axis_name"
@@ -42,7 +44,7 @@ def fits_jax(dtype: np.dtype[Any]) -> bool:
 @functools.lru_cache(maxsize=256)
 def _is_jax_dtype(dtype: np.dtype[Any]) -> bool:
     is_too_wide = dtype.type in (np.longdouble, np.clongdouble)
-    return dtype.isnative and dtype_named(dtype.name) is not None and not is_too_wide
+    return dtype.isnative and holds_numbers(dtype) and not is_too_wide
 
 
 def sharding_of(template: Any) -> jax.sharding.Sharding | None:

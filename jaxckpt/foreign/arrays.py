@@ -17,6 +17,7 @@ from jaxckpt.foreign.problems import Refusal, explained
 from jaxckpt.foreign.trees import settle
 from jaxckpt.format.reader import WholeArrayReader
 from jaxckpt.storage import Location, Source
+from jaxckpt.tree.dtypes import in_native_order
 from jaxckpt.tree.stored import ArrayKind, StoredArray
 
 DType: TypeAlias = np.dtype[Any]
@@ -25,7 +26,7 @@ MAX_AXES = 64
 _PLAIN_DTYPE = re.compile(r"[<>=|]?([biufcSUV]\d{1,9}|[Mm]8(\[\w{1,12}\])?)|[a-z]{3,12}\d{0,3}")
 
 
-def dtype_named(name: object) -> DType:
+def parse_dtype(name: object) -> DType:
     """The dtype for a NumPy name or code. NumPy itself would parse much more than these."""
     if not isinstance(name, str):
         raise ValueError("an array has no dtype")
@@ -56,8 +57,7 @@ def checked_shape(shape: object, itemsize: int) -> tuple[int, ...]:
 
 def native(values: Array) -> Array:
     """In C order and this machine's byte order, copied only if need be."""
-    dtype = values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
-    return np.asarray(values, dtype, order="C")
+    return np.asarray(values, in_native_order(values.dtype), order="C")
 
 
 def packed_array(
@@ -94,7 +94,7 @@ def packed_array(
             raise ValueError("an array of text holds a value that is no character")
         return values
 
-    final = dtype if dtype.isnative else dtype.newbyteorder("=")
+    final = in_native_order(dtype)
     return StoredArray(tuple(dims[axis] for axis in order), final, kind, source=load)
 
 

@@ -16,14 +16,16 @@ from typing import Any, Protocol
 from jaxckpt import limits
 from jaxckpt.buffers import DEVICE_ALIGNMENT, Array, allocate, as_array
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.foreign.arrays import FileReader, checked_shape, dtype_named
+from jaxckpt.foreign.arrays import FileReader, checked_shape, parse_dtype
 from jaxckpt.foreign.problems import Refusal, explained, too_long, too_many
 from jaxckpt.foreign.spans import ClosedSource, MemorySource, Span, inside
 from jaxckpt.foreign.trees import read_json
 from jaxckpt.format.reader import Request
 from jaxckpt.storage import Location
 from jaxckpt.threads import as_finished
-from jaxckpt.tree.stored import ArrayKind, Region, StoredArray, region_index, region_shape, whole
+from jaxckpt.tree.dtypes import in_native_order
+from jaxckpt.tree.regions import Region, region_index, region_shape, whole
+from jaxckpt.tree.stored import ArrayKind, StoredArray
 
 _MAX_ZSTD_RATIO = 1 << 16
 _MAX_UNWRITTEN_BYTES = 1 << 36
@@ -203,8 +205,7 @@ def zarr_array(store: Store, name: str, kind: ArrayKind, *, dense: bool = False)
                     pass
         case _:
             raise ValueError(f"the description of {name!r:.200} is unreadable")
-    dtype = dtype_named(code)
-    dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+    dtype = in_native_order(parse_dtype(code))
     if dtype.char in "SUMm" or (isinstance(code, str) and code[1:2] == "V"):
         raise Refusal(f"holds {name!r:.200} as {code!r}, a dtype that jaxckpt does not read there")
     dims, chunk_shape = checked_shape(shape, dtype.itemsize), checked_shape(chunks, dtype.itemsize)

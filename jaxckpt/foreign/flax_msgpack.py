@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxckpt import limits
 from jaxckpt.buffers import DEVICE_ALIGNMENT, Bytes, allocate
-from jaxckpt.foreign.arrays import dtype_named, packed_array
+from jaxckpt.foreign.arrays import packed_array, parse_dtype
 from jaxckpt.foreign.problems import too_deep, too_many
 from jaxckpt.foreign.spans import Cursor, Span
 from jaxckpt.tree.stored import Opaque, StoredArray
@@ -152,7 +152,7 @@ class _Parser:
         if kind not in ("bytes", "text"):
             raise ValueError("an array has no data")
         data = self._cursor.skip(size)
-        dtype = dtype_named(_dtype_code(name.decode() if isinstance(name, bytes) else name))
+        dtype = parse_dtype(_dtype_code(name.decode() if isinstance(name, bytes) else name))
         array = packed_array(data.read, size, dtype, shape)
         array.kind = "scalar" if code == _SCALAR and not array.shape else "numpy"
         self._data_of[array] = data

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxckpt.buffers import Bytes
-from jaxckpt.foreign.arrays import DType, checked_shape, dtype_named, fortran_array, packed_array
+from jaxckpt.foreign.arrays import DType, checked_shape, fortran_array, packed_array, parse_dtype
 from jaxckpt.foreign.pickles.machine import Machine
 from jaxckpt.foreign.pickles.rules import to_tree
 from jaxckpt.foreign.problems import Refusal
@@ -108,11 +108,11 @@ def _dtype(descr: Any) -> DType:
     # NumPy records no name for the dtypes of ml_dtypes. Only bfloat16 has two bytes, and "<f1" is
     # float8_e5m2's alone. The other 8-bit ones cannot be told apart, and stay raw.
     if descr in ("|V2", "<V2"):
-        return dtype_named("bfloat16")
+        return parse_dtype("bfloat16")
     if descr == "<f1":
-        return dtype_named("float8_e5m2")
+        return parse_dtype("float8_e5m2")
     if isinstance(descr, str):
-        return dtype_named(descr)
+        return parse_dtype(descr)
     try:
         with warnings.catch_warnings(action="ignore"):
             dtype: DType = np.lib.format.descr_to_dtype(descr)

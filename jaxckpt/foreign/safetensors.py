@@ -3,7 +3,7 @@
 import struct
 from typing import Any
 
-from jaxckpt.foreign.arrays import dtype_named, packed_array
+from jaxckpt.foreign.arrays import packed_array, parse_dtype
 from jaxckpt.foreign.problems import Refusal
 from jaxckpt.foreign.spans import Cursor, Span
 from jaxckpt.foreign.trees import read_json
@@ -41,7 +41,7 @@ def parse_safetensors(span: Span) -> tuple[dict[str, StoredArray], dict[str, Any
                     raise Refusal(f"holds {name!r:.200} as {dtype:.20}, a dtype that NumPy lacks")
                 part = data.part(start, stop - start)
                 arrays[name] = packed_array(
-                    part.read, part.size, dtype_named(_DTYPES[dtype]), shape
+                    part.read, part.size, parse_dtype(_DTYPES[dtype]), shape
                 )
                 ranges.append((start, stop))
             case _:

@@ -12,7 +12,8 @@ from jaxckpt.format.reader import Request
 from jaxckpt.storage import Source
 from jaxckpt.threads import as_finished
 from jaxckpt.tree import regions
-from jaxckpt.tree.stored import Region, StoredArray, region_shape
+from jaxckpt.tree.regions import Region, region_shape
+from jaxckpt.tree.stored import StoredArray
 
 _READ_IN_PLACE = MIB // 4
 _LARGEST_GAP = 16 << 10

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxckpt.buffers import Array, as_bytes
 from jaxckpt.format.checksums import checksum
-from jaxckpt.tree.stored import Region, region_index
+from jaxckpt.tree.regions import Region, region_index
 
 Edges = Sequence[Sequence[int]]
 

@@ -16,7 +16,7 @@ from jaxckpt.devices.fetch import HostArray
 from jaxckpt.format.checksums import BLOCK_SIZE, BlockChecksums, checksum
 from jaxckpt.format.manifest import Piece
 from jaxckpt.threads import IO_THREADS
-from jaxckpt.tree.stored import Region, region_shape, whole
+from jaxckpt.tree.regions import Region, region_shape, whole
 
 LARGEST_PIECE = 256 * MIB
 LARGEST_HEADER = 100_000_000

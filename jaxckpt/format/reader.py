@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 from jaxckpt.buffers import MIB, Array
 from jaxckpt.storage import Location
 from jaxckpt.threads import IO_THREADS, as_finished
-from jaxckpt.tree.regions import volume
-from jaxckpt.tree.stored import Region, StoredArray, region_index
+from jaxckpt.tree.regions import Region, region_index, volume
+from jaxckpt.tree.stored import StoredArray
 
 _BATCH_SIZE = 32 * MIB
 

@@ -8,7 +8,6 @@ from typing import Any
 import tensorstore
 
 from jaxckpt.buffers import DEVICE_ALIGNMENT, Array, allocate, as_array
-from jaxckpt.devices.collectives import is_small
 from jaxckpt.errors import CheckpointError, CorruptError, StorageError
 from jaxckpt.format import grids
 from jaxckpt.format.reader import Request
@@ -16,7 +15,9 @@ from jaxckpt.format.sharded_path import ShardedPath
 from jaxckpt.storage import Location
 from jaxckpt.threads import as_finished
 from jaxckpt.tree import regions
-from jaxckpt.tree.stored import Region, StoredArray, region_index, region_shape, whole
+from jaxckpt.tree.dtypes import is_small
+from jaxckpt.tree.regions import Region, region_index, region_shape, whole
+from jaxckpt.tree.stored import StoredArray
 
 _UNREACHABLE = (
     "UNAVAILABLE", "DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAUTHENTICATED",

@@ -15,7 +15,7 @@ from orbax.checkpoint._src import asyncio_utils
 from orbax.checkpoint._src.arrays import subchunking
 from orbax.checkpoint._src.handlers import base_pytree_checkpoint_handler as handlers
 
-from jaxckpt.devices.collectives import as_uint8, is_small
+from jaxckpt.devices.collectives import as_uint8
 from jaxckpt.devices.fetch import Outgoing
 from jaxckpt.errors import CheckpointError, HostError, StorageError, UnsupportedError
 from jaxckpt.format import grids, names
@@ -27,7 +27,8 @@ from jaxckpt.format.step_writer import Attempt
 from jaxckpt.storage.local import sync_tree
 from jaxckpt.threads import run_all
 from jaxckpt.tree import regions
-from jaxckpt.tree.stored import Region
+from jaxckpt.tree.dtypes import is_small
+from jaxckpt.tree.regions import Region
 
 _MARKER = "jaxckpt-shared"
 _PATIENCE_SECS = 10.0  # A network file system may take a moment to show another host's file.

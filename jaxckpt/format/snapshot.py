@@ -8,7 +8,7 @@ from jaxckpt.devices.fetch import HostArray
 from jaxckpt.format.layout import ArrayFile, Tensor, plain_bytes
 from jaxckpt.threads import CORES, IO_THREADS, run_all
 from jaxckpt.tree import regions
-from jaxckpt.tree.stored import Region, region_index, whole
+from jaxckpt.tree.regions import Region, region_index, whole
 
 _TASK_SIZE = 8 * MIB
 _WORTH_A_THREAD = MIB // 4

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.limits import MAX_DEPTH
-from jaxckpt.tree.arrays import dtype_named
+from jaxckpt.tree.dtypes import dtype_named, holds_numbers
 from jaxckpt.tree.stored import Fields, HostValues, Opaque, StoredArray
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error)
@@ -155,7 +155,7 @@ def _decode_scalar(tag: Any, text: str) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _encode_dtype(dtype: np.dtype[Any]) -> Any:
-    if dtype.isnative and dtype_named(dtype.name) is not None:
+    if dtype.isnative and holds_numbers(dtype):
         return dtype.name
     if dtype.names is None and dtype.subdtype is None:
         return {"numpy": dtype.str}

@@ -10,7 +10,9 @@ from jaxckpt.buffers import Array
 from jaxckpt.devices import collectives
 from jaxckpt.devices.place import Placer, Target, needed_regions
 from jaxckpt.format.reader import Reader, Request
-from jaxckpt.tree.stored import Region, StoredArray
+from jaxckpt.tree.dtypes import is_small
+from jaxckpt.tree.regions import Region
+from jaxckpt.tree.stored import StoredArray
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -70,14 +72,8 @@ class Loads:
         target = load.target
         if target.sharding is None or target.sharding.is_fully_addressable:
             return
-        if (
-            target.copies
-            or target.weak
-            or target.key_impl
-            or not self._reader.reads_rows_cheaply(Request(load.array))
-        ):
-            return
-        if collectives.is_small(target.dtype):
+        is_plain = not (target.copies or target.weak or target.key_impl or is_small(target.dtype))
+        if not is_plain or not self._reader.reads_rows_cheaply(Request(load.array)):
             return
         if rows := collectives.by_rows(target.sharding, load.array.shape):
             self._to_reshard.append((load, target.sharding))

@@ -20,7 +20,7 @@ from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, join, leaves_of
 from jaxckpt.tree.holders import Holder
 from jaxckpt.tree.per_host import PerHost
 from jaxckpt.tree.pickling import SLOT
-from jaxckpt.tree.select import Subtrees
+from jaxckpt.tree.select import Subtrees, is_within
 from jaxckpt.tree.stored import SCALAR_TYPES, HostValues, Opaque, StoredArray
 
 
@@ -212,9 +212,7 @@ class Matcher:
     def _may_go_unclaimed(self, name: str, leaf: Any) -> bool:
         if leaf is None or (isinstance(leaf, Opaque) and leaf.index is None):
             return True
-        while self._optional and name and name not in self._optional:
-            name = name.rpartition("/")[0]
-        return name in self._optional
+        return bool(self._optional) and is_within(name, self._optional)
 
     def _own_value(self, values: HostValues) -> int | None:
         index, count = job_size()

@@ -15,7 +15,8 @@ from jaxckpt.restoring.matching import Matcher, cook
 from jaxckpt.restoring.options import LoadOptions, Restored
 from jaxckpt.text import listing, shown
 from jaxckpt.tree.flatten import Flat
-from jaxckpt.tree.select import renamed, subtree
+from jaxckpt.tree.rename import renamed
+from jaxckpt.tree.select import root_of, subtree
 
 logger = logging.getLogger("jaxckpt")
 
@@ -45,7 +46,7 @@ class Restore:
         self._reader = reader
         self._options = options
         self._loads = Loads(reader, collective=collective)
-        root = (options.only or "").strip("/")
+        root = root_of(options.only)
         self._matcher = Matcher(reader, self._loads, options, root)
         with collection_paused():
             self._recipe = self._match(like, root)
@@ -66,11 +67,8 @@ class Restore:
         )
 
     def _match(self, like: Any, root: str) -> Any:
-        options, tree = self._options, self._reader.tree
-        if options.rename:
-            tree = renamed(tree, options.rename)
-        if root:
-            tree = subtree(tree, root)
+        options = self._options
+        tree = subtree(renamed(self._reader.tree, options.rename), root)
         if like is None and options.allow_pickle and not options.rename:
             if options == LoadOptions(allow_pickle=True, arrays=options.arrays) and (
                 real := self._matcher.pickles.real_objects()

@@ -10,7 +10,8 @@ from jaxckpt.buffers import Array
 from jaxckpt.devices.place import Target, fits_jax, pmap_sharding, sharding_of
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.restoring.options import Dtypes
-from jaxckpt.tree.arrays import dtype_named, key_dtype, summary
+from jaxckpt.tree.arrays import key_dtype, summary
+from jaxckpt.tree.dtypes import holds_numbers
 from jaxckpt.tree.stored import HostValues, Opaque, StoredArray
 
 
@@ -40,7 +41,7 @@ def as_saved(saved: StoredArray, replicated: bool) -> Target:
     if (saved.kind == "jax" or saved.key_impl or replicated) and fits_jax(saved.dtype):
         sharding = pmap_sharding() if replicated else None
         return Target("jax", saved.dtype, sharding, copies, saved.weak, saved.key_impl)
-    is_torch = saved.kind == "torch" and "torch" in sys.modules and dtype_named(saved.dtype.name)
+    is_torch = saved.kind == "torch" and "torch" in sys.modules and holds_numbers(saved.dtype)
     return Target("torch" if is_torch else "numpy", saved.dtype, copies=copies)
 
 
@@ -111,7 +112,7 @@ def sketch(leaf: Any) -> str:
 
 
 def _can_cast(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
-    are_numbers = dtype_named(old.name) is not None and dtype_named(new.name) is not None
+    are_numbers = holds_numbers(old) and holds_numbers(new)
     loses_imaginary_part = old.kind == "c" and new.kind != "c"
     return (are_numbers and not loses_imaginary_part) or bool(np.can_cast(old, new))
 

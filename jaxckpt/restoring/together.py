@@ -18,7 +18,8 @@ from jaxckpt.restoring.options import LoadOptions, Restored
 from jaxckpt.restoring.restore import Restore
 from jaxckpt.storage import Location
 from jaxckpt.store.finding import Choice, open_choice
-from jaxckpt.tree.stored import StoredArray, region_index
+from jaxckpt.tree.regions import region_index
+from jaxckpt.tree.stored import StoredArray
 
 _PLAIN_FIELDS = ("step", "saved_at", "identity", "hosts")
 

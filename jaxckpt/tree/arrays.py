@@ -1,4 +1,4 @@
-"""Recognises the array leaves of JAX, NumPy and PyTorch, and names their dtypes."""
+"""Recognises the array leaves of JAX, NumPy and PyTorch."""
 
 import functools
 import sys
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxckpt.buffers import Array
+from jaxckpt.tree.dtypes import dtype_named
 from jaxckpt.tree.stored import ArrayKind, StoredArray
 
 
@@ -77,20 +78,6 @@ def is_same_type(one: StoredArray, other: StoredArray) -> bool:
 def summary(array: StoredArray) -> str:
     shape, dtype = seen_as(array)
     return f"{dtype}[{','.join(map(str, shape))}]"
-
-
-@functools.lru_cache(maxsize=256)
-def dtype_named(name: str) -> np.dtype[Any] | None:
-    """The dtype of plain numbers, such as "float32" or "bfloat16", that has exactly this name."""
-    if not name.isidentifier() or not name.startswith(
-        ("bool", "int", "uint", "float", "bfloat", "complex")
-    ):
-        return None
-    try:
-        dtype = np.dtype(name)
-    except TypeError:
-        return None
-    return dtype if dtype.name == name else None
 
 
 def torch_to_numpy(tensor: Any, like: StoredArray) -> Array:

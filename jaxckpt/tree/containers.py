@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -56,6 +56,15 @@ def opener_for(value: Any) -> Opener | None:
 def assemble(kind: Any, keys: Sequence[Any], children: list[Any]) -> Any:
     """Makes a stored container."""
     return kind(zip(keys, children, strict=True)) if issubclass(kind, dict) else kind(children)
+
+
+def loaded_tuple_classes() -> Iterator[type]:
+    """Every subclass of tuple that this program has, NamedTuples among them."""
+    pending: list[type] = list(tuple.__subclasses__())
+    while pending:
+        kind = pending.pop()
+        pending += type.__subclasses__(kind)
+        yield kind
 
 
 def _open_dict(mapping: dict[Any, Any]) -> Level:

@@ -2,9 +2,30 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from types import EllipsisType
+from typing import TypeAlias
 
 from jaxckpt.buffers import Array
-from jaxckpt.tree.stored import Region, region_index, region_shape, whole
+
+Region: TypeAlias = tuple[tuple[int, int], ...]
+"""A part of an array: a start and a stop for each axis."""
+
+
+def whole(shape: tuple[int, ...]) -> Region:
+    return tuple((0, size) for size in shape)
+
+
+def region_shape(region: Region) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in region)
+
+
+def region_index(region: Region, within: Region | None = None) -> tuple[slice | EllipsisType, ...]:
+    """The NumPy index of `region`, in the whole array or in an array that holds `within`."""
+    origins = [start for start, _ in within] if within else [0] * len(region)
+    slices = (
+        slice(start - at, stop - at) for (start, stop), at in zip(region, origins, strict=True)
+    )
+    return (*slices, ...)
 
 
 def from_slices(index: Sequence[slice], shape: tuple[int, ...]) -> Region:

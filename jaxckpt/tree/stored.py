@@ -7,7 +7,6 @@ Its containers are exactly `dict`, `list`, `tuple`, `Fields` and `HostValues`. I
 import dataclasses
 import math
 from collections.abc import Iterable
-from types import EllipsisType
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -17,9 +16,6 @@ SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 ArrayKind: TypeAlias = Literal["numpy", "scalar", "jax", "torch"]
 """What an array was when it was saved. A "scalar" is a NumPy scalar such as `np.float32(1)`."""
-
-Region: TypeAlias = tuple[tuple[int, int], ...]
-"""A part of an array: a start and a stop for each axis."""
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -64,23 +60,6 @@ class HostValues(list[Any]):
     """The value of a `PerHost` on each host, in the order of the hosts."""
 
     __slots__ = ()
-
-
-def whole(shape: tuple[int, ...]) -> Region:
-    return tuple((0, size) for size in shape)
-
-
-def region_shape(region: Region) -> tuple[int, ...]:
-    return tuple(stop - start for start, stop in region)
-
-
-def region_index(region: Region, within: Region | None = None) -> tuple[slice | EllipsisType, ...]:
-    """The NumPy index of `region`, in the whole array or in an array that holds `within`."""
-    origins = [start for start, _ in within] if within else [0] * len(region)
-    slices = (
-        slice(start - at, stop - at) for (start, stop), at in zip(region, origins, strict=True)
-    )
-    return (*slices, ...)
 
 
 def _flatten_fields(fields: Fields) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:

@@ -9,9 +9,9 @@ from jaxckpt.foreign.arrays import (
     DType,
     as_key,
     checked_shape,
-    dtype_named,
     fortran_array,
     packed_array,
+    parse_dtype,
 )
 from jaxckpt.foreign.pickles.converter import Converter, Rule
 from jaxckpt.foreign.pickles.nodes import Call, Global, Payload, named_entries
@@ -36,7 +36,7 @@ def _dtype(converter: Converter, node: Any, parts_left: list[int] | None = None)
         raise Refusal(f"holds a dtype of over {_MAX_DTYPE_PARTS:,} fields")
     match node:
         case Call(Global(path="numpy.dtype"), (Global() | Call() as scalar_type, *_)):
-            return dtype_named(converter.classes.info(scalar_type).name)
+            return parse_dtype(converter.classes.info(scalar_type).name)
         case Call(Global(path="numpy.dtype"), (str(code), *_), state=state):
             pass
         case Call(Global(name="_convert_to_stringdtype_kwargs")):
@@ -71,8 +71,8 @@ def _dtype(converter: Converter, node: Any, parts_left: list[int] | None = None)
         raise ValueError("a dtype is unreadable") from None
     match state:
         case (_, ">", *_):
-            return dtype_named(code).newbyteorder(">")
-    return dtype_named(code)
+            return parse_dtype(code).newbyteorder(">")
+    return parse_dtype(code)
 
 
 def _element_dtype(converter: Converter, node: Any) -> DType:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxckpt.foreign.pickles.nodes import Call, Dict, Global, named_entries
+from jaxckpt.tree.containers import loaded_tuple_classes
 
 _MAX_BASES = 8
 
@@ -100,7 +101,7 @@ class Classes:
                 importlib.import_module("optax")
                 self._loaded = None
         if self._loaded is None:
-            self._loaded = _loaded_tuple_classes()
+            self._loaded = _fields_by_class_name()
         # By name alone if need be, as classes move between modules.
         for key in (info.path, info.name):
             fitting = [fields for fields in self._loaded.get(key, ()) if len(fields) == count]
@@ -119,12 +120,9 @@ def _names(node: Any) -> tuple[str, ...] | None:
     return None
 
 
-def _loaded_tuple_classes() -> dict[str, set[tuple[str, ...]]]:
+def _fields_by_class_name() -> dict[str, set[tuple[str, ...]]]:
     found: dict[str, set[tuple[str, ...]]] = {}
-    pending: list[type] = list(tuple.__subclasses__())
-    while pending:
-        each = pending.pop()
-        pending.extend(type.__subclasses__(each))
+    for each in loaded_tuple_classes():
         if (fields := _names(getattr(each, "_fields", None))) is not None:
             for key in (f"{each.__module__}.{each.__qualname__}", each.__name__):
                 found.setdefault(key, set()).add(fields)

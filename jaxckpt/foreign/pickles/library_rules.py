@@ -4,7 +4,7 @@ import datetime
 import re
 from typing import Any
 
-from jaxckpt.foreign.arrays import dtype_named, packed_array
+from jaxckpt.foreign.arrays import packed_array, parse_dtype
 from jaxckpt.foreign.pickles.converter import Converter, Rule
 from jaxckpt.foreign.pickles.nodes import Call, Payload
 from jaxckpt.tree.stored import Fields
@@ -148,7 +148,7 @@ def _packed_numbers(converter: Converter, call: Call) -> Any:
     """`array.array`, as a list, which is what protocols up to 2 hold."""
     match call.args:
         case (_, _, int(code), data) if 0 <= code < len(_ARRAY_FORMATS):
-            dtype, payload = dtype_named(_ARRAY_FORMATS[code]), Payload.of(data)
+            dtype, payload = parse_dtype(_ARRAY_FORMATS[code]), Payload.of(data)
             if isinstance(payload.size, int):
                 count = payload.size // dtype.itemsize
                 converter.spend(count)

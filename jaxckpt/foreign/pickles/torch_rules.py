@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxckpt.buffers import Array, Bytes, as_array, as_bytes
-from jaxckpt.foreign.arrays import DType, checked_shape, dtype_named, native
+from jaxckpt.foreign.arrays import DType, checked_shape, native, parse_dtype
 from jaxckpt.foreign.pickles.converter import Converter, Rule
 from jaxckpt.foreign.pickles.machine import Machine
 from jaxckpt.foreign.pickles.nodes import Call, Global, named_entries
@@ -102,7 +102,7 @@ def describe_storage(reference: Any) -> tuple[str, DType, int]:
     match reference:
         case ("storage", Global(name=name), str(key), _, int(count), *_) if 0 <= count < 1 << 58:
             kind = name.removesuffix("Storage")
-            dtype = dtype_named(_STORAGE_DTYPES.get(kind, name))
+            dtype = parse_dtype(_STORAGE_DTYPES.get(kind, name))
             if dtype.itemsize:
                 return key, dtype, count * dtype.itemsize
     raise ValueError("a tensor has no storage")
@@ -166,7 +166,7 @@ def _tensor(converter: Converter, call: Call) -> Any:
     dtype, flags = storage.dtype, {}
     for extra in call.args[6:8]:
         if isinstance(extra, Global):
-            dtype = dtype_named(extra.name)
+            dtype = parse_dtype(extra.name)
         flags = named_entries(extra)
         converter.spend(len(flags))
     if not dtype.itemsize:
@@ -191,7 +191,7 @@ def _from_device(converter: Converter, call: Call) -> Any:
     """A tensor of XLA or another device without storage, saved by way of the host."""
     match _first_argument(converter, call), call.args[1:2]:
         case StoredArray() as array, (Global(name=name),):
-            dtype = dtype_named(name)
+            dtype = parse_dtype(name)
             if dtype.kind not in "SUMm" and array.dtype.kind in "biuf" and dtype.itemsize:
                 load = _then(array.source, lambda values: values.astype(dtype))
                 return StoredArray(array.shape, dtype, "torch", source=load)

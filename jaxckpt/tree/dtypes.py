@@ -1,0 +1,38 @@
+"""Names and kinds of dtypes."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_named(name: str) -> np.dtype[Any] | None:
+    """The dtype of plain numbers, such as "float32" or "bfloat16", that has exactly this name."""
+    if not name.isidentifier() or not name.startswith(
+        ("bool", "int", "uint", "float", "bfloat", "complex")
+    ):
+        return None
+    try:
+        dtype = np.dtype(name)
+    except TypeError:
+        return None
+    return dtype if dtype.name == name else None
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return bool(jax.numpy.issubdtype(dtype, np.inexact))
+
+
+def holds_numbers(dtype: np.dtype[Any]) -> bool:
+    return dtype_named(dtype.name) is not None
+
+
+def is_small(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of the extra dtypes of a byte or less, such as int4 and the fp8 family."""
+    return dtype.itemsize == 1 and dtype.isbuiltin == 2
+
+
+def in_native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
