@@ -17,7 +17,8 @@ from jaxckpt.restoring.options import LoadOptions
 from jaxckpt.restoring.restore import restore
 from jaxckpt.restoring.targets import sketch
 from jaxckpt.storage import Path, StorageName, locate
-from jaxckpt.store.finding import Step, open_exactly
+from jaxckpt.store.choosing import Step
+from jaxckpt.store.finding import open_exactly
 from jaxckpt.text import shown
 from jaxckpt.tree.dtypes import is_float
 from jaxckpt.tree.flatten import map_leaves, named_leaves

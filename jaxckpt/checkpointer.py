@@ -21,7 +21,8 @@ from jaxckpt.saving.background import CAN_START_THREADS_AT_EXIT, Background
 from jaxckpt.saving.labels import plain_step
 from jaxckpt.saving.saver import Save, Saver
 from jaxckpt.storage import Path, StorageName, locate
-from jaxckpt.store.finding import Choice, Step, use_sound
+from jaxckpt.store.choosing import Choice, Step
+from jaxckpt.store.finding import use_sound
 from jaxckpt.store.listing import committed_steps
 from jaxckpt.store.writer import RunWriter
 from jaxckpt.tree.select import Replicated

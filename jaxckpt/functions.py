@@ -18,7 +18,8 @@ from jaxckpt.restoring.restore import restore, spans_hosts
 from jaxckpt.saving.labels import plain_metadata, plain_step
 from jaxckpt.saving.single import save_single
 from jaxckpt.storage import Location, Path, StorageName, locate
-from jaxckpt.store.finding import Choice, Step, open_choice, use_checkpoint
+from jaxckpt.store.choosing import Choice, Step
+from jaxckpt.store.finding import open_choice, use_checkpoint
 from jaxckpt.store.following import NewSteps
 from jaxckpt.store.listing import committed_steps
 from jaxckpt.tree.arrays import seen_as

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxckpt.cli.terminal import UsageError, note
 from jaxckpt.storage import Location, locate
-from jaxckpt.store.finding import Step
+from jaxckpt.store.choosing import Step
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 

@@ -7,7 +7,7 @@ from jaxckpt.cli import arguments, export, sources
 from jaxckpt.cli.terminal import Report, UsageError, progress
 from jaxckpt.restoring.options import LoadOptions
 from jaxckpt.storage import Location
-from jaxckpt.store.finding import Step
+from jaxckpt.store.choosing import Step
 from jaxckpt.text import counted
 
 

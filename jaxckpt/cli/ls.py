@@ -12,7 +12,8 @@ from jaxckpt.format.names import MANIFEST
 from jaxckpt.policy import BestRule, StepSummary, best_first
 from jaxckpt.storage import Location
 from jaxckpt.store import listing
-from jaxckpt.store.finding import Choice, open_choice
+from jaxckpt.store.choosing import Choice
+from jaxckpt.store.finding import open_choice
 from jaxckpt.text import counted, size_text
 from jaxckpt.threads import run_all
 
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> Report:
 
 def _describe(folder: Location, choice: Choice) -> tuple[dict[str, Any], BestRule | None] | None:
     """None for a step that has been pruned meanwhile."""
-    location, rule = sources.location_of(folder, choice), None
+    location, rule = choice.under(folder), None
     step: dict[str, Any] = {
         "step": choice.step,
         "path": str(location),

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import NoReturn
 
 import jaxckpt
-from jaxckpt.cli import average, convert, diff, ema, ls, plot_command, prune, rewind, show, verify
+from jaxckpt.cli import average, convert, diff, ema, ls, plot, prune, rewind, show, verify
 from jaxckpt.cli.terminal import BAD_INPUT, FOUND, Report, UsageError, note, to_json
 from jaxckpt.errors import CheckpointError, CorruptError
 from jaxckpt.text import printable
@@ -25,7 +25,7 @@ _COMMANDS: dict[str, tuple[ModuleType, str]] = {
     "ema": (ema, "write the EMA over a Lightning and DeepSpeed run"),
     "rewind": (rewind, "set aside the steps after one, so that the run goes on from it"),
     "prune": (prune, "delete steps that are set aside, unfinished or no longer wanted"),
-    "plot": (plot_command, "draw a run's metrics, with its kept steps and its resumes"),
+    "plot": (plot, "draw a run's metrics, with its kept steps and its resumes"),
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # As the shell reports those signals.
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from jaxckpt.cli import arguments, sources
 from jaxckpt.cli.terminal import Report, UsageError, confirmed, table
 from jaxckpt.errors import ConflictError, CorruptError, NotFoundError, UnsupportedError
-from jaxckpt.format import names, step_writer
+from jaxckpt.format import names, removal
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.limits import MAX_MANIFEST_BYTES
-from jaxckpt.policy import Keep, StepSummary, steps_to_keep
+from jaxckpt.policy import Keep, steps_to_keep
 from jaxckpt.storage import Entry, Location
 from jaxckpt.store import listing
 from jaxckpt.text import size_text
@@ -181,26 +181,22 @@ def _tokens_in(folder: Location, manifests: list[Entry]) -> set[str]:
 def _unwanted(finished: dict[int, Manifest], args: argparse.Namespace) -> list[int]:
     if not args.keep_last:
         return []
-    rule = next((each.best for each in reversed(finished.values()) if each.best), None)
+    rule = listing.recorded_rule(finished)
     if args.keep_best and rule is None:
         raise UsageError('--keep_best needs a rule for "best", and this run has recorded none.')
     keep = Keep(last=args.keep_last, every_steps=args.keep_every_steps)
     if rule:
         best = 1 if args.keep_best is None else args.keep_best
         keep = dataclasses.replace(keep, best=best, metric=rule.metric, mode=rule.mode)
-    kept = steps_to_keep(
-        keep, [StepSummary(step, each.saved_at, each.metrics) for step, each in finished.items()]
-    )
+    kept = steps_to_keep(keep, [each.summary(step) for step, each in finished.items()])
     return [step for step in finished if step not in kept]
 
 
 def _delete(folder: Location, entries: tuple[Entry, ...]) -> None:
-    # A step's manifest goes first, so that a crash leaves it unfinished and not damaged. One that
-    # was set aside goes last, so that the next prune still knows what belonged to it.
     if any(entry.name == names.MANIFEST for entry in entries):
-        (folder / names.MANIFEST).delete()
-        folder.sync_folder()
-    step_writer.delete_payload(folder, entries)
+        removal.unfinish(folder)
+    removal.delete_payload(folder, entries)
+    # Manifests that were set aside go last, so that the next prune knows what belonged to them.
     for entry in entries:
         if names.SET_ASIDE.fullmatch(entry.name):
             (folder / entry.name).delete()

@@ -4,15 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from jaxckpt import foreign
 from jaxckpt.cli.streaming import arrays_in, requests_for, streamed, total_size
 from jaxckpt.cli.terminal import progress
 from jaxckpt.errors import CorruptError, NotFoundError
-from jaxckpt.format import names
 from jaxckpt.format.reader import Reader
 from jaxckpt.storage import Location
 from jaxckpt.store import listing
-from jaxckpt.store.finding import Choice, Step, open_choice, open_exactly
+from jaxckpt.store.choosing import ITSELF, Choice, Step, all_choices
+from jaxckpt.store.finding import open_choice, open_exactly
 
 
 @contextlib.contextmanager
@@ -30,35 +29,17 @@ def opened(path: Location, step: Step) -> Iterator[Reader]:
 
 
 def all_in(path: Location) -> list[Choice]:
-    """Each step of a run, each checkpoint of another tool in a folder, or the path itself."""
-    if steps := listing.committed_steps(path):
-        return [Choice.of_step(step) for step in steps]
-    itself = [Choice("single", "", None)]
-    if path.size() is not None or (path / names.MANIFEST).size() is not None:
-        return itself
-    try:
-        if (reader := foreign.open_checkpoint(path)) is not None:
-            reader.close()
-            return itself
-    except CorruptError:
-        return itself
-    numbered = {place.name: step for step, place in foreign.find_steps(path).items()}
-    others = [each.name for each in foreign.find_any(path) if each.name not in numbered]
-    choices = [Choice("foreign step", name, step) for name, step in numbered.items()]
-    choices += [Choice("single", name, None) for name in others]
-    if not choices:
-        open_choice(path, itself[0]).close()  # It says why there is nothing.
-    return choices or itself
+    """Every checkpoint under the path. It raises if there is none."""
+    if choices := all_choices(path):
+        return choices
+    open_choice(path, ITSELF).close()  # It says why there is nothing.
+    return [ITSELF]
 
 
 def own_steps(run: Location) -> list[int]:
     if not (steps := listing.committed_steps(run)):
         raise NotFoundError(f"{run} is not a run's folder: it holds no finished step of jaxckpt's.")
     return steps
-
-
-def location_of(path: Location, choice: Choice) -> Location:
-    return path / choice.name if choice.name else path
 
 
 def read_every_byte(reader: Reader) -> int:

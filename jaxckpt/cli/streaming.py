@@ -1,9 +1,7 @@
 """Reads a checkpoint's arrays in order, with only a few of them in memory."""
 
-from __future__ import annotations
-
 import contextlib
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -44,15 +42,12 @@ def in_order(
     Another thread does the reading, which also lets an upload to a bucket take from this.
     """
 
-    def read(batch: Sequence[Request]) -> list[Array]:
-        arrived = dict(reader.read(batch))
-        return [arrived[number] for number in reversed(range(len(batch)))]
-
     with ThreadPoolExecutor(1, "jaxckpt-read") as pool:
-        reads = (pool.submit(read, batch) for batch in batches(requests))
+        reads = (pool.submit(reader.read_all, batch) for batch in batches(requests))
         ahead = next(reads, None)
         while ahead is not None:
             ready = ahead.result()
+            ready.reverse()  # In place: the future holds this list, and must let go of each array.
             ahead = next(reads, None)
             while ready:
                 if bar is not None:
@@ -62,6 +57,6 @@ def in_order(
 
 def streamed(
     reader: Reader, requests: Sequence[Request], bar: Any = None
-) -> contextlib.closing[Generator[Array, None, None]]:
+) -> contextlib.AbstractContextManager[Iterator[Array]]:
     """`in_order` for `with`, so that no read outlasts its reader."""
     return contextlib.closing(in_order(reader, requests, bar))

@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from jaxckpt.errors import ConflictError
 from jaxckpt.text import printable, printable_lines
 
 OK, FOUND, BAD_INPUT = 0, 1, 2
@@ -21,6 +22,10 @@ _BAR_DELAY_SECS = 0.5
 
 class UsageError(Exception):
     """The command cannot do what it was asked, and has changed nothing."""
+
+
+def already_exists(target: object) -> ConflictError:
+    return ConflictError(f"{target} already exists. To replace it, pass --overwrite.")
 
 
 @dataclasses.dataclass

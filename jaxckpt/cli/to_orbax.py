@@ -12,8 +12,8 @@ from typing import Any
 
 import jax
 
-from jaxckpt.cli.terminal import UsageError, note
-from jaxckpt.errors import ConflictError, StorageError
+from jaxckpt.cli.terminal import UsageError, already_exists, note
+from jaxckpt.errors import StorageError
 from jaxckpt.foreign.orbax import STEP_METADATA
 from jaxckpt.format.reader import Reader, Request, batches
 from jaxckpt.storage import Location, locate
@@ -39,7 +39,7 @@ def check_target(target: Location, overwrite: bool) -> None:
     if entries and target.local_path is None:
         raise UsageError(f"{target} already exists, and in a bucket it cannot be replaced safely.")
     if entries and not overwrite:
-        raise ConflictError(f"{target} already exists. To replace it, pass --overwrite.")
+        raise already_exists(target)
 
 
 def write(reader: Reader, tree: Any, target: Location, bar: Any) -> list[Location]:
@@ -135,7 +135,7 @@ class _Item:
                 "--skip."
             )
         if array.key_impl and key_dtype(array.key_impl) is not None:
-            ((_, data),) = self._reader.read([Request(array)])
+            (data,) = self._reader.read_all([Request(array)])
             return jax.random.wrap_key_data(jax.numpy.asarray(data), impl=array.key_impl)
         return _Unread(array)
 
@@ -154,7 +154,7 @@ def _save(reader: Reader, state: Any, folder: Path, bar: Any) -> None:
             done = 0
             for batch in batches([Request(each.array) for each in values]):
                 try:
-                    arrays = await asyncio.to_thread(_read, reader, batch)
+                    arrays = await asyncio.to_thread(reader.read_all, batch)
                 except Exception as error:
                     failures.append(error)
                     break
@@ -179,20 +179,13 @@ def _save(reader: Reader, state: Any, folder: Path, bar: Any) -> None:
         raise failures[0]
 
 
-def _read(reader: Reader, batch: Sequence[Request]) -> list[Any]:
-    arrived = dict(reader.read(batch))
-    return [arrived[number] for number in range(len(batch))]
-
-
 def _upload(folder: Path, target: Location) -> None:
     # In a bucket, Orbax takes a folder for finished once it has the last of these.
     last = [STEP_METADATA, "_METADATA", "commit_success.txt"]
     (folder / last[-1]).touch()
     files = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
     for file in sorted(files, key=lambda each: last.index(str(each)) if str(each) in last else -1):
-        place = target
-        for part in file.parts:
-            place /= part
+        place = target / file.as_posix()
         place.parent.make_folder()
         with open(folder / file, "rb") as source:
             chunks = iter(functools.partial(source.read, _UPLOAD_CHUNK), b"")

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from jaxckpt.buffers import Array
-from jaxckpt.cli.terminal import UsageError, note
-from jaxckpt.cli.to_jaxckpt import Feed
+from jaxckpt.cli.feed import Feed
+from jaxckpt.cli.terminal import UsageError, already_exists, note
 from jaxckpt.devices.fetch import HostArray
-from jaxckpt.errors import CheckpointError, ConflictError
+from jaxckpt.errors import CheckpointError
 from jaxckpt.format import layout, names
 from jaxckpt.format.layout import LARGEST_HEADER, ArrayFile, Tensor, tensors_of
 from jaxckpt.format.reader import Reader
@@ -47,10 +47,7 @@ class Target:
 
     def check(self, overwrite: bool) -> None:
         if self.existing and not overwrite:
-            raise ConflictError(
-                f"{self.folder / self.existing[-1]} already exists. To replace it, pass "
-                "--overwrite."
-            )
+            raise already_exists(self.folder / self.existing[-1])
 
     def shard_names(self, count: int) -> list[str]:
         """None of them is in use: the earlier export stays whole until the new index is there."""

@@ -14,7 +14,8 @@ from jaxckpt.errors import (
 )
 from jaxckpt.storage import Location
 from jaxckpt.store import listing
-from jaxckpt.store.finding import Choice, choose, open_choice
+from jaxckpt.store.choosing import Choice, choose
+from jaxckpt.store.finding import open_choice
 from jaxckpt.text import counted, size_text
 
 _TRIES = 3
@@ -70,7 +71,7 @@ def run(args: argparse.Namespace) -> Report:
 
 def _check(path: Location, choice: Choice) -> dict[str, Any]:
     result: dict[str, Any] = {
-        "path": str(sources.location_of(path, choice)),
+        "path": str(choice.under(path)),
         "step": choice.step,
         "format": None,
         "bytes": None,

@@ -9,15 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 import jaxckpt
+from jaxckpt.format.names import MANIFEST
 from jaxckpt.storage import Location
+from jaxckpt.store.listing import step_location
 
 logger = logging.getLogger("jaxckpt")
 
 Result = TypeVar("Result")
-
-
-def step_folder(run: Location, step: int) -> Location:
-    return run / f"step_{step:08d}"
 
 
 def beside(old_file: Location) -> Location:
@@ -27,13 +25,13 @@ def beside(old_file: Location) -> Location:
 
 def is_ours(checkpoint: Location) -> bool:
     """Only our own folders are unpickled. Code in an old helper's file never runs."""
-    return (checkpoint / "manifest.json").size() is not None
+    return (checkpoint / MANIFEST).size() is not None
 
 
 def newest_first(run: Location, old_name: str) -> list[Location]:
     """The run's steps; if it has none, the old helper's files. `old_name` captures their step."""
     if steps := jaxckpt.steps(str(run)):
-        return [step_folder(run, step) for step in reversed(steps)]
+        return [step_location(run, step) for step in reversed(steps)]
     matches = filter(None, (re.fullmatch(old_name, entry.name) for entry in run.entries()))
     return [run / found[0] for found in sorted(matches, key=lambda each: -int(each[1]))]
 

@@ -12,7 +12,6 @@ from jaxckpt.compat._runs import (
     logger,
     newest_first,
     save_anew,
-    step_folder,
     step_number,
 )
 from jaxckpt.compat._utilities import (
@@ -23,6 +22,7 @@ from jaxckpt.compat._utilities import (
     set_seed,
 )
 from jaxckpt.storage import Location, Path, locate
+from jaxckpt.store.listing import step_location
 
 __all__ = [
     "count_parameters",
@@ -153,11 +153,11 @@ def _save(directory: Path, model: Any, parts: dict[str, Any]) -> None:
 def _checkpoints(path: Location) -> list[Location]:
     """What a path means, newest first. The old helper's names also stand for our steps."""
     run, numbered = path.parent, re.fullmatch(_OLD_NAME, path.name)
-    if numbered and is_ours(step := step_folder(run, int(numbered[1]))):
+    if numbered and is_ours(step := step_location(run, int(numbered[1]))):
         return [step]
     if path.name == _OLD_BEST and jaxckpt.steps(str(run)):
         with contextlib.suppress(jaxckpt.NotFoundError):
-            return [step_folder(run, jaxckpt.info(str(run), step="best").step or 0)]
+            return [step_location(run, jaxckpt.info(str(run), step="best").step or 0)]
     if path.size() is not None or is_ours(path):
         return [path]
     if found := newest_first(path, _OLD_NAME):

@@ -1,4 +1,4 @@
-"""Stored arrays whose `source` is a function that reads them, and the reader for those."""
+"""Stored arrays whose `source` is a function that reads them."""
 
 import dataclasses
 import functools
@@ -13,10 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxckpt.buffers import Array, Bytes, as_array, as_bytes
-from jaxckpt.foreign.problems import Refusal, explained
-from jaxckpt.foreign.trees import settle
-from jaxckpt.format.reader import WholeArrayReader
-from jaxckpt.storage import Location, Source
+from jaxckpt.foreign.problems import Refusal
 from jaxckpt.tree.dtypes import in_native_order
 from jaxckpt.tree.stored import ArrayKind, StoredArray
 
@@ -120,27 +117,3 @@ def _key_shape(impl: str) -> tuple[int, ...] | None:
     except ValueError:
         return None
     return tuple(data.shape)
-
-
-class FileReader(WholeArrayReader):
-    """Reads a tree whose arrays are loaded by calling their `source`."""
-
-    def __init__(
-        self, location: Location, format_name: str, tree: Any, size: int | None, step: int | None
-    ) -> None:
-        """`size` is that of the files, where it bounds the size of the arrays."""
-        settled = settle(tree, size)
-        super().__init__(location, format_name, settled.tree, step)
-        self.optional_names = settled.optional_names
-        self.source: Source | None = None
-        """Kept open, so that a file that is replaced meanwhile is never read as a mixture."""
-
-    def read_array(self, array: StoredArray) -> Array:
-        with explained(self.location, f"{self.format_name} checkpoint"):
-            values: Array = array.source()
-            return values
-
-    def close(self) -> None:
-        source, self.source = self.source, None
-        if source is not None:
-            source.close()

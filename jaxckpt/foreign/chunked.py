@@ -1,27 +1,24 @@
-"""Zarr arrays, in a folder or an OCDBT database, as Orbax writes them.
+"""Zarr arrays, as Orbax writes them.
 
 TensorStore does the decoding, but only ever of bytes that we fetch and hand it in memory. So every
 storage works, nothing outside the checkpoint is opened, and a missing chunk never reads as zeros.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import math
-import re
-import urllib.parse
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Generator, Sequence
+from typing import Any
 
 from jaxckpt import limits
 from jaxckpt.buffers import DEVICE_ALIGNMENT, Array, allocate, as_array
-from jaxckpt.errors import UnsupportedError
-from jaxckpt.foreign.arrays import FileReader, checked_shape, parse_dtype
-from jaxckpt.foreign.problems import Refusal, explained, too_long, too_many
-from jaxckpt.foreign.spans import ClosedSource, MemorySource, Span, inside
+from jaxckpt.foreign.arrays import checked_shape, parse_dtype
+from jaxckpt.foreign.problems import Refusal, explained
+from jaxckpt.foreign.reader import FileReader
+from jaxckpt.foreign.spans import Span
+from jaxckpt.foreign.stores import Store, decoding, import_tensorstore
 from jaxckpt.foreign.trees import read_json
 from jaxckpt.format.reader import Request
-from jaxckpt.storage import Location
 from jaxckpt.threads import as_finished
 from jaxckpt.tree.dtypes import in_native_order
 from jaxckpt.tree.regions import Region, region_index, region_shape, whole
@@ -29,94 +26,6 @@ from jaxckpt.tree.stored import ArrayKind, StoredArray
 
 _MAX_ZSTD_RATIO = 1 << 16
 _MAX_UNWRITTEN_BYTES = 1 << 36
-_MAX_BTREE_HEIGHT = 64
-
-
-class Store(Protocol):
-    def get(self, key: str) -> Span | None: ...
-
-
-class FolderStore:
-    def __init__(self, folder: Location) -> None:
-        self._folder = folder
-
-    def get(self, key: str) -> Span | None:
-        place = inside(self._folder, key)
-        return None if place.size() is None else Span.of(ClosedSource(place))
-
-
-class OcdbtStore:
-    """The newest version of an OCDBT database: a B-tree of keys over a few large files."""
-
-    def __init__(self, folder: Location) -> None:
-        self._folder = folder
-        self._files: dict[str, Span] = {}
-        self._values: dict[bytes, bytes | str] = {}
-        self._visited: set[str] = set()
-        versions = _dump("manifest.ocdbt", self._file("manifest.ocdbt"), None)["versions"]
-        if versions and (root := versions[-1]["root"].get("location")):
-            self._add(root, b"", 0)
-
-    def get(self, key: str) -> Span | None:
-        value = self._values.get(key.encode("utf-8", "surrogatepass"))
-        if isinstance(value, bytes):
-            return Span.of(MemorySource(self._folder / "manifest.ocdbt", value))
-        return None if value is None else self._find(value)[1]
-
-    def _add(self, reference: str, prefix: bytes, depth: int) -> None:
-        if reference in self._visited or depth > _MAX_BTREE_HEIGHT:
-            raise ValueError("its index runs in a circle")
-        self._visited.add(reference)
-        path, node = self._find(reference)
-        # A node's own references are relative to the file that it was found in.
-        moved = f"{reference.rsplit(':', 2)[0]}:0:{node.size}"
-        for entry in _dump(path, node, moved)["entries"]:
-            if "location" in entry:
-                self._add(entry["location"], prefix + entry["subtree_common_prefix"], depth + 1)
-            else:
-                value = entry.get("inline_value", entry.get("indirect_value"))
-                self._values[prefix + entry["key"]] = value
-        if len(self._values) > 4 * limits.MAX_LEAVES:
-            raise too_many()
-
-    def _find(self, reference: str) -> tuple[str, Span]:
-        _, base, relative, offset, size = reference.split(":")
-        path = urllib.parse.unquote(base + relative)
-        return path, self._file(path).part(int(offset), int(size))
-
-    def _file(self, path: str) -> Span:
-        if path not in self._files:
-            self._files[path] = Span.of(ClosedSource(inside(self._folder, path)))
-        return self._files[path]
-
-
-def _tensorstore() -> Any:
-    try:
-        import tensorstore
-    except ImportError as error:
-        raise UnsupportedError(
-            "Reading an Orbax checkpoint needs TensorStore: pip install tensorstore"
-        ) from error
-    return tensorstore
-
-
-@contextlib.contextmanager
-def _decoding(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, IndexError, TypeError) as error:
-        reason = re.split(r" \[(?:source locations|tensorstore_spec)", str(error))[0]
-        raise ValueError(f"{what!r:.200} is unreadable ({reason})") from error
-
-
-def _dump(path: str, data: Span, reference: str | None) -> Any:
-    if data.size > limits.MAX_MANIFEST_BYTES:
-        raise too_long()
-    tensorstore, content = _tensorstore(), data.read_bytes()
-    memory = tensorstore.KvStore.open({"driver": "memory"}).result()
-    with _decoding(path):
-        memory[path] = content
-        return tensorstore.ocdbt.dump(memory, reference).result()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,13 +78,13 @@ class _Zarr:
         return chunks
 
     def _decode(self, key: str, data: Span | None, part: Region, into: Array) -> None:
-        tensorstore = _tensorstore()
+        tensorstore = import_tensorstore()
         memory = tensorstore.KvStore.open({"driver": "memory"}).result()
         memory[self.metadata_key] = self.metadata
         if data is not None:
             memory[key] = data.read_bytes()
         driver = "zarr" if self.metadata_key == ".zarray" else "zarr3"
-        with _decoding(self.name):
+        with decoding(self.name):
             array = tensorstore.open({"driver": driver}, kvstore=memory, read=True).result()
             target = tensorstore.array(into, copy=False, write=True)
             target.write(array[region_index(part)].translate_to[0] if part else array).result()

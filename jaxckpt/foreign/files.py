@@ -4,16 +4,18 @@ from typing import Any
 
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.foreign import sniffing
-from jaxckpt.foreign.arrays import FileReader
-from jaxckpt.foreign.chunked import ChunkedReader, FolderStore, zarr_array
+from jaxckpt.foreign.chunked import ChunkedReader, zarr_array
 from jaxckpt.foreign.flax_msgpack import parse_msgpack
 from jaxckpt.foreign.names import step_in
 from jaxckpt.foreign.npz import parse_npy, parse_npz
-from jaxckpt.foreign.pickles.rules import parse_pickle
+from jaxckpt.foreign.pickles.rules import parse_pickle, to_tree
+from jaxckpt.foreign.pickles.torch_storages import parse_legacy
 from jaxckpt.foreign.problems import Refusal, explained
+from jaxckpt.foreign.reader import FileReader
 from jaxckpt.foreign.safetensors import parse_safetensors
 from jaxckpt.foreign.spans import ClosedSource, Span, inside
-from jaxckpt.foreign.torch_files import archive_name, parse_torch_legacy, parse_torch_zip
+from jaxckpt.foreign.stores import FolderStore
+from jaxckpt.foreign.torch_files import archive_name, parse_torch_zip
 from jaxckpt.foreign.trees import nested, read_json
 from jaxckpt.foreign.zips import zip_members
 from jaxckpt.garbage import collection_paused
@@ -92,7 +94,7 @@ def read_source(source: Source, *, allow_pickle: bool = False, as_part: bool = F
             case "npy":
                 return reader("npy", parse_npy(span))
             case "torch-legacy":
-                return reader("torch", parse_torch_legacy(span))
+                return reader("torch", to_tree(*parse_legacy(span)))
             case "pickle":
                 cls = PickleReader if allow_pickle else FileReader
                 return reader("pickle", parse_pickle(span), cls)

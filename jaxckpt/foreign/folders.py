@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxckpt.errors import CorruptError, NotFoundError, StorageError
 from jaxckpt.foreign import orbax, sniffing
-from jaxckpt.foreign.layouts import layout_of
+from jaxckpt.foreign.layouts import INDEX, layout_of
 from jaxckpt.foreign.names import Verdict, is_temporary, judge_file, precedence, step_in
 from jaxckpt.foreign.spans import Span
 from jaxckpt.storage import Entry, Location
@@ -46,12 +46,8 @@ def find_any(folder: Location) -> list[Location]:
     """All the checkpoints: those without a step by name, then the others in order of step."""
     entries = folder.entries()
     found = [each.location for each in _checkpoints(folder, entries) if each.finished]
-    indexes = sorted(entry.name for entry in entries if _is_index(entry))
+    indexes = sorted(entry.name for entry in entries if INDEX.fullmatch(entry.name))
     return [folder / name for name in indexes] + found
-
-
-def _is_index(entry: Entry) -> bool:
-    return bool(re.search(r"\.(safetensors|bin|msgpack)\.index\.json$", entry.name))
 
 
 def _checkpoints(folder: Location, entries: list[Entry]) -> list[_Found]:

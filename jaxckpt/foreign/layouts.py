@@ -14,7 +14,7 @@ _MODEL_FILES = re.compile(
     r"(model|diffusion_pytorch_model|adapter_model)\.safetensors|"
     r"(diffusion_)?(pytorch_model\.bin|flax_model\.msgpack)"
 )
-_INDEX = re.compile(r".*\.(safetensors|bin|msgpack)\.index(\.\w+)?\.json")
+INDEX = re.compile(r".*\.(safetensors|bin|msgpack)\.index(\.\w+)?\.json")
 _SHARD = re.compile(r".*(model|weights|params).*-\d+-of-\d+\.(safetensors|bin|msgpack)")
 
 
@@ -67,7 +67,7 @@ def _is_step_like(entry: Entry) -> bool:
 
 def _weights_file(files: list[str], in_a_step: bool) -> str | None:
     """The index of a sharded set or, in a numbered folder, the weights of a Hugging Face model."""
-    for pattern in (_INDEX, _MODEL_FILES) if in_a_step else (_INDEX,):
+    for pattern in (INDEX, _MODEL_FILES) if in_a_step else (INDEX,):
         found = [name for name in files if pattern.fullmatch(name)]
         # The same weights often come in several formats.
         found = [name for name in found if ".safetensors" in name] or found

@@ -1,12 +1,12 @@
 """Opens one checkpoint of another tool, a file or a folder."""
 
 from jaxckpt.errors import CorruptError, UnsupportedError
-from jaxckpt.foreign.arrays import FileReader
 from jaxckpt.foreign.files import open_file, read_source
 from jaxckpt.foreign.layouts import Layout, layout_of, model_states
 from jaxckpt.foreign.names import step_in
 from jaxckpt.foreign.orbax import open_orbax
 from jaxckpt.foreign.problems import explained
+from jaxckpt.foreign.reader import FileReader
 from jaxckpt.foreign.spans import ClosedSource
 from jaxckpt.format.reader import Reader
 from jaxckpt.storage import Location
@@ -37,6 +37,14 @@ def open_checkpoint(location: Location, *, allow_pickle: bool = False) -> Reader
             )
     reader.step = step_in(location.name)
     return reader
+
+
+def is_checkpoint(location: Location) -> bool:
+    """Whether `open_checkpoint` finds one. It raises what that raises."""
+    reader = open_checkpoint(location)
+    if reader is not None:
+        reader.close()
+    return reader is not None
 
 
 def _open_deepspeed(layout: Layout) -> FileReader:

@@ -11,11 +11,12 @@ from typing import Any
 from jaxckpt import limits
 from jaxckpt.errors import CorruptError
 from jaxckpt.foreign.arrays import as_key
-from jaxckpt.foreign.chunked import ChunkedReader, FolderStore, OcdbtStore, Store, zarr_array
+from jaxckpt.foreign.chunked import ChunkedReader, zarr_array
 from jaxckpt.foreign.flax_msgpack import parse_msgpack, starts_like_msgpack
 from jaxckpt.foreign.names import step_in
 from jaxckpt.foreign.problems import Refusal, explained, too_deep, too_many
 from jaxckpt.foreign.spans import ClosedSource, Span
+from jaxckpt.foreign.stores import FolderStore, OcdbtStore, Store
 from jaxckpt.foreign.trees import read_json
 from jaxckpt.storage import Entry, Location
 from jaxckpt.threads import run_all

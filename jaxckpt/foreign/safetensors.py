@@ -7,21 +7,15 @@ from jaxckpt.foreign.arrays import packed_array, parse_dtype
 from jaxckpt.foreign.problems import Refusal
 from jaxckpt.foreign.spans import Cursor, Span
 from jaxckpt.foreign.trees import read_json
+from jaxckpt.format.layout import SAFETENSORS_DTYPES
 from jaxckpt.tree.stored import StoredArray
 
 _HEADER_SIZE = struct.Struct("<Q")
 _DTYPES = {
-    "BOOL": "bool",
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
+    **{code: name for name, code in SAFETENSORS_DTYPES.items()},
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 
 

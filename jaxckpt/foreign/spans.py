@@ -81,9 +81,7 @@ def inside(folder: Location, path: Any) -> Location:
     """The place of a path that a checkpoint gives, which must not lead out of its folder."""
     if not isinstance(path, str) or "\0" in path or {"", ".", ".."} & set(path.split("/")):
         raise ValueError(f"it names {path!r:.200}, which is not inside its folder")
-    for name in path.split("/"):
-        folder /= name
-    return folder
+    return folder / path
 
 
 class Cursor:

@@ -1,4 +1,4 @@
-"""`torch.save` files, read without PyTorch."""
+"""`torch.save` files in the zip form, read without PyTorch."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from jaxckpt import limits
 from jaxckpt.foreign.pickles.machine import Machine
 from jaxckpt.foreign.pickles.rules import to_tree
-from jaxckpt.foreign.pickles.torch_rules import Storage, describe_storage, parse_legacy
+from jaxckpt.foreign.pickles.torch_storages import Storage, describe_storage
 from jaxckpt.foreign.problems import too_long
 from jaxckpt.foreign.spans import Cursor, MemorySource, Span
 from jaxckpt.foreign.zips import Member
@@ -37,7 +37,3 @@ def parse_torch_zip(location: Location, members: Mapping[str, Member], folder: s
     if pickled.size > limits.MAX_MANIFEST_BYTES:
         raise too_long()
     return to_tree(Machine(Cursor(Span.of(MemorySource(location, pickled.read())))).run(), find)
-
-
-def parse_torch_legacy(span: Span) -> Any:
-    return to_tree(*parse_legacy(span))

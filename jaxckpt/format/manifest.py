@@ -13,7 +13,7 @@ from jaxckpt.format.checksums import BLOCK_SIZE, checksum
 from jaxckpt.format.values import count, expect
 from jaxckpt.garbage import collection_paused
 from jaxckpt.limits import MAX_DEPTH, MAX_LEAVES, MAX_MANIFEST_BYTES
-from jaxckpt.policy import BestRule
+from jaxckpt.policy import BestRule, StepSummary
 from jaxckpt.tree.stored import StoredArray
 
 VERSION = 1
@@ -70,6 +70,10 @@ class Manifest:
     def payload(self) -> set[str]:
         """The names in the checkpoint's folder that belong to this manifest."""
         return {name.partition("/")[0] for name in self.files}
+
+    def summary(self, step: int) -> StepSummary:
+        """`step` is its folder's number: a checkpoint that was moved there may have none."""
+        return StepSummary(step, self.saved_at, self.metrics)
 
 
 def seal(body: bytes) -> bytes:

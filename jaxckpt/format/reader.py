@@ -60,6 +60,11 @@ class Reader(ABC):
         Every result is writable and shares its memory with nothing else.
         """
 
+    def read_all(self, requests: Sequence[Request]) -> list[Array]:
+        """The values of each request, in order."""
+        arrived = dict(self.read(requests))
+        return [arrived[number] for number in range(len(requests))]
+
     def pickled(self) -> bytes | None:
         """What a save with `allow_pickle` added."""
         return None

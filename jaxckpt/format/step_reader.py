@@ -133,7 +133,7 @@ class StepReader(Reader):
 
         def check(name: str) -> None:
             if name in to_keep:
-                self._open_files[name] = self._open_new(name)
+                self._open_files[name] = (self.location / name).open()
             with self._open(name) as source:
                 if source.size != (expected := self.manifest.files[name].size):
                     raise CorruptError(
@@ -156,13 +156,7 @@ class StepReader(Reader):
 
     def _open(self, name: str) -> contextlib.AbstractContextManager[Source]:
         source = self._open_files.get(name)
-        return contextlib.nullcontext(source) if source else self._open_new(name)
-
-    def _open_new(self, name: str) -> Source:
-        location = self.location
-        for part in name.split("/"):
-            location /= part
-        return location.open()
+        return contextlib.nullcontext(source) if source else (self.location / name).open()
 
     @contextlib.contextmanager
     def _telling_change_from_damage(self) -> Iterator[None]:

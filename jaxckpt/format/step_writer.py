@@ -1,11 +1,9 @@
-"""Writes, replaces and deletes one checkpoint, in an order that survives a crash at any point."""
+"""Writes or replaces one checkpoint, in an order that survives a crash at any point."""
 
 import collections
 import contextlib
 import itertools
-import logging
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxckpt.devices.fetch import HostArray
 from jaxckpt.errors import (
@@ -20,16 +18,16 @@ from jaxckpt.format import names
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.layout import LARGEST_HEADER, ArrayFile, recording, spread, tensors_of
 from jaxckpt.format.manifest import FileRecord, Manifest
+from jaxckpt.format.removal import (
+    abandoned,
+    delete_payload,
+    has_set_aside,
+)
 from jaxckpt.format.step_reader import METADATA_KEY, read_manifest
 from jaxckpt.garbage import collection_paused
 from jaxckpt.storage import Chunks, Entry, Location, NewFile
 from jaxckpt.storage.base import TEMPORARY_NAME
 from jaxckpt.threads import run_all
-
-logger = logging.getLogger("jaxckpt")
-
-ABANDONED_AFTER_SECS = 3600
-"""Where a rival may still be writing, its files are a crash's leftovers once they are this old."""
 
 
 def plan_files(token: str, arrays: Sequence[tuple[str, HostArray]]) -> list[ArrayFile]:
@@ -82,7 +80,7 @@ class Attempt:
                 # An overwrite that races with us can still commit its files.
                 earlier = self._earlier or []
                 delete_payload(
-                    self.folder, earlier if replacing is None else _abandoned(self.folder, earlier)
+                    self.folder, earlier if replacing is None else abandoned(self.folder, earlier)
                 )
 
     def commit_outside_a_run(self, *, overwrite: bool) -> None:
@@ -139,60 +137,4 @@ def write_one_file(
     with contextlib.suppress(CheckpointError):
         folder = location.parent
         temporary = [entry for entry in folder.entries() if TEMPORARY_NAME.fullmatch(entry.name)]
-        delete_payload(folder, _abandoned(folder, temporary))
-
-
-def delete(folder: Location, manifest: Manifest) -> None:
-    # The manifest goes first: a crash halfway then leaves an unfinished step, not a damaged one.
-    (folder / names.MANIFEST).delete()
-    folder.sync_folder()
-    entries = folder.entries()
-    if has_set_aside(entries):
-        entries = [entry for entry in entries if entry.name in manifest.payload()]
-    delete_payload(folder, entries)
-    folder.remove_folder()
-
-
-def set_aside(folder: Location, reason: str) -> None:
-    """Makes the step unfinished, and keeps all that is needed to bring it back by hand."""
-    if folder.is_link():
-        logger.warning("Removing the link %s. The step that it leads to stays as it is.", folder)
-        folder.delete()
-        folder.parent.sync_folder()
-        return
-    manifest = folder / names.MANIFEST
-    with contextlib.suppress(NotFoundError):
-        (folder / names.set_aside_manifest(reason)).publish_bytes(
-            manifest.read_bytes(), replace=False
-        )
-    manifest.delete()
-    folder.sync_folder()
-
-
-def has_set_aside(entries: Iterable[Entry]) -> bool:
-    return any(names.SET_ASIDE.fullmatch(entry.name) for entry in entries)
-
-
-def delete_payload(folder: Location, entries: Iterable[Entry]) -> None:
-    """Deletes those of the entries whose names are ours."""
-    for entry in entries:
-        if names.is_payload(entry.name) and (
-            not entry.is_folder or names.SHARDED.fullmatch(entry.name)
-        ):
-            _delete_tree(folder, entry)
-
-
-def _abandoned(folder: Location, entries: Iterable[Entry]) -> list[Entry]:
-    cutoff = time.time() - ABANDONED_AFTER_SECS
-    ours = [entry for entry in entries if names.is_payload(entry.name)]
-    return [entry for entry in ours if ((folder / entry.name).written_at() or cutoff) < cutoff]
-
-
-def _delete_tree(parent: Location, entry: Entry) -> None:
-    location = parent / entry.name
-    if entry.is_link or not entry.is_folder:
-        location.delete()
-        return
-    for inner in location.entries():
-        _delete_tree(location, inner)
-    location.remove_folder()
+        delete_payload(folder, abandoned(folder, temporary))

@@ -17,7 +17,8 @@ from jaxckpt.format.reader import Reader, Request, batches
 from jaxckpt.restoring.options import LoadOptions, Restored
 from jaxckpt.restoring.restore import Restore
 from jaxckpt.storage import Location
-from jaxckpt.store.finding import Choice, open_choice
+from jaxckpt.store.choosing import Choice
+from jaxckpt.store.finding import open_choice
 from jaxckpt.tree.regions import region_index
 from jaxckpt.tree.stored import StoredArray
 
@@ -44,11 +45,7 @@ def restore_together(
         all_see_it = cluster.together(
             "open the checkpoint", try_to_open, lambda seen: len(set(seen)) == 1
         )
-        reader = (
-            opened[0]
-            if all_see_it
-            else _Relay(cluster, path / choice.name if choice.name else path, opened)
-        )
+        reader = opened[0] if all_see_it else _Relay(cluster, choice.under(path), opened)
         stages: list[Any] = []
         # The template is checked everywhere before any host spends time on reading.
         cluster.together(

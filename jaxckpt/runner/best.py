@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxckpt.cluster import Cluster
 from jaxckpt.errors import CorruptError, NotFoundError
-from jaxckpt.format.step_writer import set_aside
+from jaxckpt.format.removal import set_aside
 from jaxckpt.functions import info, steps
 from jaxckpt.policy import Keep
 from jaxckpt.restoring.options import Restored

@@ -1,4 +1,4 @@
-"""Checks a state and describes it, without touching a device."""
+"""Checks a state and describes it, before any of it leaves a device."""
 
 import logging
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import jax
 
 from jaxckpt.devices.fetch import (
+    HostArray,
     Outgoing,
+    fetch,
     has_device_axis,
     is_held_by,
     is_replica_at_hand,
@@ -76,6 +78,11 @@ class Draft:
         # With their order, which is the order of the collectives.
         lines = self.outline() + [each.name for each in self.sharded]
         return checksum("\n".join(lines).encode(errors="backslashreplace"))
+
+    def fetch(self) -> list[tuple[str, HostArray]]:
+        """The arrays that this process holds whole, by name, in host memory."""
+        outgoing = self.arrays + self.own_arrays
+        return [(each.name, host) for each, host in zip(outgoing, fetch(outgoing), strict=True)]
 
     def check_replicas(self) -> None:
         replicated = [each for each in self.arrays if each.replicated]

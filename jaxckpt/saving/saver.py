@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxckpt.cluster import Cluster, job_size
-from jaxckpt.devices.fetch import HostArray, fetch
+from jaxckpt.devices.fetch import HostArray
 from jaxckpt.errors import ConflictError, HostError, UnsupportedError
 from jaxckpt.format import names, step_writer
 from jaxckpt.format.layout import ArrayFile
@@ -156,9 +156,7 @@ class Save:
     ) -> bool:
         """Returns whether the step already holds this state, and needs only its new labels."""
         draft, manifest = self._draft, self._attempt.manifest
-        outgoing = draft.arrays + draft.own_arrays
-        arrays = [(each.name, host) for each, host in zip(outgoing, fetch(outgoing), strict=True)]
-        arrays += others
+        arrays = draft.fetch() + others
         self._label(manifest, metrics, metadata)
         manifest.tree, manifest.object_arrays = draft.tree, draft.object_arrays
         if self._existing is not None:

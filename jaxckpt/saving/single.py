@@ -4,7 +4,6 @@ import time
 from typing import Any
 
 from jaxckpt.cluster import job_size
-from jaxckpt.devices.fetch import fetch
 from jaxckpt.errors import ConflictError, UnsupportedError
 from jaxckpt.format import names, step_writer
 from jaxckpt.format.manifest import Manifest
@@ -35,10 +34,10 @@ def save_single(
                 f"save acts in one process, which does not hold all of "
                 f"{listing([each.name for each in draft.sharded])}. Use a Checkpointer."
             )
-        _check_free(location, overwrite=overwrite, one_file=one_file)
+        if is_taken(location, one_file=one_file) and not overwrite:
+            raise ConflictError(f"{location} already exists. To replace it, pass overwrite=True.")
         draft.check_replicas()
-        outgoing = draft.arrays + draft.own_arrays
-        arrays = [(each.name, host) for each, host in zip(outgoing, fetch(outgoing), strict=True)]
+        arrays = draft.fetch()
     manifest = Manifest(
         token=names.new_token(),
         step=names.step_of(location.name),
@@ -58,7 +57,8 @@ def save_single(
             attempt.commit_outside_a_run(overwrite=overwrite)
 
 
-def _check_free(location: Location, *, overwrite: bool, one_file: bool) -> None:
+def is_taken(location: Location, *, one_file: bool) -> bool:
+    """Whether a save would replace a checkpoint. It raises if none can be saved there."""
     entries = location.entries()
     if one_file and entries:
         raise ConflictError(f"{location} is a folder, so a file cannot be saved there.")
@@ -66,5 +66,4 @@ def _check_free(location: Location, *, overwrite: bool, one_file: bool) -> None:
         raise ConflictError(f"{location} is a file, and a checkpoint of this name is a folder.")
     if not one_file and any(names.step_of(entry.name) is not None for entry in entries):
         raise ConflictError(f"{location} is a run's folder. Save into a folder of its own.")
-    if not overwrite and (location if one_file else location / names.MANIFEST).size() is not None:
-        raise ConflictError(f"{location} already exists. To replace it, pass overwrite=True.")
+    return (location if one_file else location / names.MANIFEST).size() is not None

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias, cast
 import numpy as np
 
 from jaxckpt.buffers import Bytes
-from jaxckpt.errors import CorruptError, UnsupportedError
+from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
 from jaxckpt.threads import run_all
 
 Chunks: TypeAlias = Iterable[bytes | Bytes]
@@ -89,7 +89,7 @@ class Location(ABC):
 
     @abstractmethod
     def __truediv__(self, name: str) -> "Location":
-        """The place of `name`, taken literally, in this folder."""
+        """The place of a name or a relative path, taken literally, in this folder."""
 
     @property
     @abstractmethod
@@ -161,6 +161,9 @@ class Location(ABC):
 
     def publish_bytes(self, data: bytes, *, replace: bool) -> None:
         self.publish([data], len(data), replace=replace)
+
+    def missing(self) -> NotFoundError:
+        return NotFoundError(f"There is no file {self}.")
 
     def _check_size(self, size: int, limit: int | None) -> None:
         if limit is not None and size > limit:

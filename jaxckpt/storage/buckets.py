@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxckpt.buffers import MIB, Bytes
-from jaxckpt.errors import ConflictError, NotFoundError, StorageError, UnsupportedError
+from jaxckpt.errors import ConflictError, StorageError, UnsupportedError
 from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source
 from jaxckpt.storage.bucket_client import Client, RequestError, client_for
 from jaxckpt.threads import IO_THREADS, run_all
@@ -84,7 +84,7 @@ class BucketLocation(Location):
     def open(self) -> Source:
         size = self.size()
         if size is None:
-            raise self._missing()
+            raise self.missing()
         return _BucketSource(self, size)
 
     def read_bytes(self, limit: int | None = None) -> bytes:
@@ -96,7 +96,7 @@ class BucketLocation(Location):
         data = self._if_present("read", get)
         # SeaweedFS serves a folder as an empty file.
         if data is None or (not data and self._head() is None):
-            raise self._missing()
+            raise self.missing()
         return data
 
     def make_folder(self) -> None:
@@ -216,9 +216,6 @@ class BucketLocation(Location):
             raise
         raise StorageError(f"Cannot list {self}: the endpoint does not answer as a bucket does.")
 
-    def _missing(self) -> NotFoundError:
-        return NotFoundError(f"There is no file {self}.")
-
 
 class _BucketSource(Source):
     location: BucketLocation
@@ -243,7 +240,7 @@ class _BucketSource(Source):
                 raise self.cut_short() from None
             raise
         if data is None:
-            raise place._missing()
+            raise place.missing()
         if len(data) != buffer.size:
             raise self.cut_short()
         buffer[:] = np.frombuffer(data, np.uint8)

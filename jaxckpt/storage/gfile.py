@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxckpt.buffers import MIB, Bytes
-from jaxckpt.errors import ConflictError, NotFoundError, StorageError, UnsupportedError
+from jaxckpt.errors import ConflictError, StorageError, UnsupportedError
 from jaxckpt.storage.base import Chunks, Entry, Location, Source, temporary_name
 from jaxckpt.storage.local import LocalLocation, sync_descriptor
 from jaxckpt.threads import IO_THREADS
@@ -106,7 +106,7 @@ class GfileLocation(Location):
     def open(self) -> Source:
         size = self.size()
         if size is None:
-            raise self._missing()
+            raise self.missing()
         return _GfileSource(self, size)
 
     def read_bytes(self, limit: int | None = None) -> bytes:
@@ -184,9 +184,6 @@ class GfileLocation(Location):
             return Entry(name.rstrip("/"), name.endswith("/"))
         return Entry(name, (self / name)._is_folder())
 
-    def _missing(self) -> NotFoundError:
-        return NotFoundError(f"There is no file {self}.")
-
 
 class MountedGfileLocation(GfileLocation):
     """gfile moves the bytes. It can neither sync nor see a link, so the system does that."""
@@ -233,7 +230,6 @@ class _GfileSource(Source):
 
     def __init__(self, location: GfileLocation, size: int) -> None:
         super().__init__(location, size)
-        self._missing = location._missing
         self._idle: list[Any] = []
         self._turns = threading.Semaphore(location.handles_per_file)
 
@@ -270,7 +266,7 @@ class _GfileSource(Source):
                     file.seek(offset)
                 yield file
             except errors.NotFoundError:
-                raise self._missing() from None
+                raise self.location.missing() from None
             except errors.OutOfRangeError:
                 raise self.cut_short() from None
             self._idle.append(file)  # Not after a failure, which a handle remembers.

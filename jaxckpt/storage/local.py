@@ -9,9 +9,10 @@ import time
 from collections.abc import Iterator, Sequence
 
 from jaxckpt.buffers import PAGE, Bytes, address
-from jaxckpt.errors import ConflictError, NotFoundError, StorageError
+from jaxckpt.errors import ConflictError, StorageError
 from jaxckpt.storage import direct_io
 from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source, temporary_name
+from jaxckpt.storage.write_race import race_on
 from jaxckpt.threads import run_all
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -88,7 +89,7 @@ class LocalLocation(Location):
             if stat.S_ISREG(status.st_mode):
                 return _LocalSource(self, descriptor, status)
             os.close(descriptor)
-        raise NotFoundError(f"There is no file {self}.")
+        raise self.missing()
 
     def make_folder(self) -> None:
         if not os.path.isdir(self._path):
@@ -161,7 +162,7 @@ class LocalLocation(Location):
     def _write_timed(self, files: Sequence[NewFile]) -> None:
         with _attempt("write into", self):
             device = os.stat(self._path).st_dev
-        race = direct_io.race_on(device)
+        race = race_on(device)
         direct = direct_io.is_possible(device) and race.go_direct()
         started = time.perf_counter()
         run_all(lambda file: (self / file.name)._write(file, direct), files)

@@ -6,6 +6,7 @@ from jaxckpt.errors import CorruptError, NotFoundError, StorageError
 from jaxckpt.format import names
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.step_reader import read_manifest
+from jaxckpt.policy import BestRule
 from jaxckpt.storage import Entry, Location
 from jaxckpt.threads import run_all
 
@@ -80,3 +81,8 @@ def sound_manifests(run: Location, steps: Iterable[int]) -> dict[int, Manifest]:
 
     steps = list(steps)
     return {step: each for step, each in zip(steps, run_all(read, steps), strict=True) if each}
+
+
+def recorded_rule(manifests: dict[int, Manifest]) -> BestRule | None:
+    """The run's rule for "best": that of its newest step which has one."""
+    return next((each.best for each in reversed(manifests.values()) if each.best), None)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from jaxckpt.errors import CorruptError, NotFoundError, StorageError, UnsupportedError
-from jaxckpt.format import names, step_writer
+from jaxckpt.format import names, removal
 from jaxckpt.policy import Keep, StepSummary, steps_to_keep
 from jaxckpt.storage import Entry, Location
 from jaxckpt.store import listing
@@ -54,9 +54,9 @@ class Retention:
         """Also clears away what crashes have left in the step's folder."""
         folder = listing.step_location(self._run, step)
         inside = [] if entry.is_link else folder.entries()
-        may_clear = not entry.is_link and not step_writer.has_set_aside(inside)
+        may_clear = not entry.is_link and not removal.has_set_aside(inside)
         if may_clear and all(each.name != names.MANIFEST for each in inside):
-            step_writer.delete_payload(folder, inside)
+            removal.delete_payload(folder, inside)
             folder.remove_folder()
             return None
         if self._keep.last is None and not _may_hold_strays(inside):
@@ -68,15 +68,15 @@ class Retention:
         payload = manifest.payload()
         # With a file missing, the manifest may be the stray, and the other files the step.
         if may_clear and manifest.step == step and payload <= {each.name for each in inside}:
-            step_writer.delete_payload(folder, [e for e in inside if e.name not in payload])
-        return StepSummary(step, manifest.saved_at, manifest.metrics)
+            removal.delete_payload(folder, [e for e in inside if e.name not in payload])
+        return manifest.summary(step)
 
     def _delete(self, step: int, entry: Entry) -> None:
         if not entry.is_link:
             with contextlib.suppress(NotFoundError, CorruptError, UnsupportedError):
                 manifest = listing.manifest_of(self._run, step)
                 if manifest.step == step:  # Else someone moved it here.
-                    step_writer.delete(listing.step_location(self._run, step), manifest)
+                    removal.delete(listing.step_location(self._run, step), manifest)
 
 
 def _may_hold_strays(entries: list[Entry]) -> bool:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxckpt.errors import CheckpointError, ConflictError, CorruptError, NotFoundError, StorageError
-from jaxckpt.format import step_writer
+from jaxckpt.format import removal, step_writer
 from jaxckpt.format.layout import ArrayFile
 from jaxckpt.format.manifest import Manifest
-from jaxckpt.policy import Keep, StepSummary
+from jaxckpt.policy import Keep
 from jaxckpt.storage import Entry, Location
 from jaxckpt.store import listing
 from jaxckpt.store.retention import Retention
@@ -110,7 +110,7 @@ class RunWriter:
         rivals = self._newer_commits(listing.step_entries(self.run), head, but=step)
         if rivals and rivals[-1] > step and not replacing:
             # The other job may already have cleared our files away as unfinished.
-            step_writer.delete(attempt.folder, attempt.manifest)
+            removal.delete(attempt.folder, attempt.manifest)
         if rivals:
             raise self._other_job(rivals[-1])
         self._advance(attempt.manifest)
@@ -144,12 +144,11 @@ class RunWriter:
     def _advance(self, manifest: Manifest) -> None:
         assert manifest.step is not None
         self._head = _Head(manifest.step, manifest.token)
-        summary = StepSummary(manifest.step, manifest.saved_at, manifest.metrics)
-        self._retention.remember(manifest.step, summary)
+        self._retention.remember(manifest.step, manifest.summary(manifest.step))
 
     def _set_aside(self, step: int, reason: str) -> None:
         self._retention.forget(step)
-        step_writer.set_aside(listing.step_location(self.run, step), reason)
+        removal.set_aside(listing.step_location(self.run, step), reason)
 
     def _check_alone(self, entries: dict[int, Entry], head: _Head) -> None:
         if rivals := self._newer_commits(entries, head):

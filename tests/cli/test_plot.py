@@ -7,7 +7,9 @@ import pytest
 from PIL import Image
 
 import jaxckpt
-from jaxckpt.cli import plot
+from jaxckpt.cli import curves
+from jaxckpt.cli.curves import read_curves
+from jaxckpt.cli.drawing import draw
 from jaxckpt.cli.plot import plot_run
 from jaxckpt.storage import locate
 from jaxckpt.trackers import JsonlTracker
@@ -23,7 +25,7 @@ def save_steps(directory, losses, **keep):
 def drawn(directory):
     """For each panel's title, the x and y values of the lines with each label."""
     panels = {}
-    for axes in plot._draw(plot._read(locate(directory)), "run").axes:
+    for axes in draw(read_curves(locate(directory)), "run").axes:
         lines = panels[axes.get_title("left")] = {}
         for line in axes.lines:
             lines.setdefault(line.get_label(), []).extend(line.get_xydata().tolist())
@@ -97,7 +99,7 @@ def test_odd_names_stay_text_and_values_that_are_not_finite_are_marked(tmp_path)
 
 
 def test_too_many_metrics_are_cut_with_a_warning(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(plot, "MAX_PANELS", 2)
+    monkeypatch.setattr(curves, "MAX_PANELS", 2)
     JsonlTracker(tmp_path).log({"a": 1, "b": 2, "c": 3})
     assert list(drawn(tmp_path)) == ["a", "b"]
     assert caplog.messages == ["Only the first 2 of 3 metrics are drawn."]

@@ -9,7 +9,7 @@ import tensorstore
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxckpt.errors import CorruptError
-from jaxckpt.foreign.chunked import OcdbtStore
+from jaxckpt.foreign.stores import OcdbtStore
 from jaxckpt.format.reader import Request
 from jaxckpt.storage import locate
 from tests.foreign.reading import CORPUS, SAMPLES, assert_same, opened, read

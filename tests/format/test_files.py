@@ -17,6 +17,7 @@ from jaxckpt.buffers import MIB, allocate
 from jaxckpt.format import layout
 from jaxckpt.format.reader import Request
 from jaxckpt.storage import direct_io, locate
+from jaxckpt.storage.write_race import WriteRace
 from jaxckpt.store.finding import use_checkpoint
 from tests.support import assert_same, counting_reads, flip_bit
 
@@ -166,7 +167,7 @@ def test_a_file_system_that_refuses_direct_io_gets_the_page_cache(
         return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT
 
     monkeypatch.setattr(direct_io, "is_possible", lambda _: True)
-    monkeypatch.setattr(direct_io.WriteRace, "go_direct", lambda _: True)
+    monkeypatch.setattr(WriteRace, "go_direct", lambda _: True)
     if refused_by == "flag":
         monkeypatch.setattr(
             fcntl, "fcntl", refusing(fcntl.fcntl, lambda _, what, flags=0: flags & os.O_DIRECT)
@@ -184,7 +185,7 @@ def test_a_file_system_that_refuses_direct_io_gets_the_page_cache(
 
 @pytest.mark.parametrize(("direct_secs", "mostly_direct"), [(0.5, True), (1.1, True), (2.0, False)])
 def test_the_faster_way_to_write_wins(direct_secs, mostly_direct):
-    race, choices = direct_io.WriteRace(), []
+    race, choices = WriteRace(), []
     for _ in range(100):
         choices.append(race.go_direct())
         race.record(choices[-1], 100 * MIB, direct_secs if choices[-1] else 1.0)

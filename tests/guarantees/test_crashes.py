@@ -13,7 +13,7 @@ import pytest
 import jaxckpt
 from jaxckpt import Checkpointer, Keep, NotFoundError, StorageError
 from jaxckpt.format import layout, names
-from jaxckpt.format.step_writer import ABANDONED_AFTER_SECS
+from jaxckpt.format.removal import ABANDONED_AFTER_SECS
 from tests.guarantees import disk
 from tests.guarantees.runs import (
     KEEP_ALL,

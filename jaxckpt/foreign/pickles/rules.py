@@ -9,6 +9,7 @@ from jaxckpt.foreign.pickles.classes import ClassInfo
 from jaxckpt.foreign.pickles.converter import BACK_REFERENCE, Converter, Rule
 from jaxckpt.foreign.pickles.machine import Machine
 from jaxckpt.foreign.pickles.nodes import Call, Dict, Global, Payload, Persistent
+from jaxckpt.foreign.pickles.torch_storages import Storage, parse_legacy
 from jaxckpt.foreign.problems import too_many
 from jaxckpt.foreign.spans import Cursor, MemorySource, Span
 from jaxckpt.foreign.trees import ObjectFields, Setting
@@ -44,7 +45,7 @@ _CONFIGS = ("argparse.Namespace", "types.SimpleNamespace")
 _NNX_BOOKKEEPING = ("_pytree__", "_object__", "_graph_node__", "_module__")
 
 
-def to_tree(graph: Any, storages: Callable[[Any], torch_rules.Storage] | None = None) -> Any:
+def to_tree(graph: Any, storages: Callable[[Any], Storage] | None = None) -> Any:
     """`storages` finds the memory that the tensors of a PyTorch file refer to."""
     persistent = (lambda reference: storages(reference).as_array()) if storages else None
     return Converter(_RULES, _stand_in, persistent).convert(graph)
@@ -72,7 +73,7 @@ def _rules_for(span: Span) -> dict[str, Rule]:
         else:
             inner = Span.of(MemorySource(span.source.location, payload.read_bytes()))
         converter.spend(min(inner.size, _MAX_STORAGE_HEADER) // 64)
-        graph, storages = torch_rules.parse_legacy(inner, _MAX_STORAGE_HEADER)
+        graph, storages = parse_legacy(inner, _MAX_STORAGE_HEADER)
         if not isinstance(graph, Persistent):
             raise ValueError("a tensor has no storage")
         return storages(graph.reference).as_array()

@@ -1,0 +1,75 @@
+"""Deletes a checkpoint or sets it aside, and touches no file that is not ours."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterable
+
+from jaxckpt.errors import (
+    NotFoundError,
+)
+from jaxckpt.format import names
+from jaxckpt.format.manifest import Manifest
+from jaxckpt.storage import Entry, Location
+
+logger = logging.getLogger("jaxckpt")
+
+ABANDONED_AFTER_SECS = 3600
+"""Where a rival may still be writing, its files are a crash's leftovers once they are this old."""
+
+
+def unfinish(folder: Location) -> None:
+    """Before any other file goes: a crash then leaves an unfinished step, not a damaged one."""
+    (folder / names.MANIFEST).delete()
+    folder.sync_folder()
+
+
+def delete(folder: Location, manifest: Manifest) -> None:
+    unfinish(folder)
+    entries = folder.entries()
+    if has_set_aside(entries):
+        entries = [entry for entry in entries if entry.name in manifest.payload()]
+    delete_payload(folder, entries)
+    folder.remove_folder()
+
+
+def set_aside(folder: Location, reason: str) -> None:
+    """Makes the step unfinished, and keeps all that is needed to bring it back by hand."""
+    if folder.is_link():
+        logger.warning("Removing the link %s. The step that it leads to stays as it is.", folder)
+        folder.delete()
+        folder.parent.sync_folder()
+        return
+    with contextlib.suppress(NotFoundError):
+        manifest = (folder / names.MANIFEST).read_bytes()
+        (folder / names.set_aside_manifest(reason)).publish_bytes(manifest, replace=False)
+    unfinish(folder)
+
+
+def has_set_aside(entries: Iterable[Entry]) -> bool:
+    return any(names.SET_ASIDE.fullmatch(entry.name) for entry in entries)
+
+
+def delete_payload(folder: Location, entries: Iterable[Entry]) -> None:
+    """Deletes those of the entries whose names are ours."""
+    for entry in entries:
+        if names.is_payload(entry.name) and (
+            not entry.is_folder or names.SHARDED.fullmatch(entry.name)
+        ):
+            _delete_tree(folder, entry)
+
+
+def abandoned(folder: Location, entries: Iterable[Entry]) -> list[Entry]:
+    cutoff = time.time() - ABANDONED_AFTER_SECS
+    ours = [entry for entry in entries if names.is_payload(entry.name)]
+    return [entry for entry in ours if ((folder / entry.name).written_at() or cutoff) < cutoff]
+
+
+def _delete_tree(parent: Location, entry: Entry) -> None:
+    location = parent / entry.name
+    if entry.is_link or not entry.is_folder:
+        location.delete()
+        return
+    for inner in location.entries():
+        _delete_tree(location, inner)
+    location.remove_folder()
