@@ -35,6 +35,8 @@ class RunWriter:
         self.run = run
         self._retention = Retention(run, keep)
         self._head: _Head | None = None
+        self._listed: dict[int, Entry] = {}
+        """The run's folders after the last commit, for `prune`."""
 
     def check_writable(self) -> None:
         self.run.make_folder()
@@ -107,7 +109,8 @@ class RunWriter:
                 self._blame_a_rival(error)
             raise
         # Two jobs may both have passed the check above. At least the later one now sees the other.
-        rivals = self._newer_commits(listing.step_entries(self.run), head, but=step)
+        self._listed = listing.step_entries(self.run)
+        rivals = self._newer_commits(self._listed, head, but=step)
         if rivals and rivals[-1] > step and not replacing:
             # The other job may already have cleared our files away as unfinished.
             removal.delete(attempt.folder, attempt.manifest)
@@ -125,8 +128,9 @@ class RunWriter:
 
     def prune(self) -> None:
         assert self._head is not None
+        entries, self._listed = self._listed, {}
         try:
-            self._retention.prune(self._head.step, listing.step_entries(self.run))
+            self._retention.prune(self._head.step, entries or listing.step_entries(self.run))
         except CheckpointError as error:
             logger.warning("The step is saved, but old ones could not be deleted. %s", error)
 
