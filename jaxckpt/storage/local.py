@@ -12,7 +12,7 @@ from jaxckpt.buffers import PAGE, Bytes, address
 from jaxckpt.errors import ConflictError, StorageError
 from jaxckpt.storage import direct_io
 from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source, temporary_name
-from jaxckpt.storage.write_race import race_on
+from jaxckpt.storage.write_race import goes_direct, race_on
 from jaxckpt.threads import run_all
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -162,11 +162,11 @@ class LocalLocation(Location):
     def _write_timed(self, files: Sequence[NewFile]) -> None:
         with _attempt("write into", self):
             device = os.stat(self._path).st_dev
-        race = race_on(device)
-        direct = direct_io.is_possible(device) and race.go_direct()
+        direct = goes_direct(device)
         started = time.perf_counter()
         run_all(lambda file: (self / file.name)._write(file, direct), files)
-        race.record(direct, sum(file.size for file in files), time.perf_counter() - started)
+        size = sum(file.size for file in files)
+        race_on(device).record(direct, size, time.perf_counter() - started)
 
     def _write(self, file: NewFile, direct: bool) -> None:
         with _attempt("write", self):

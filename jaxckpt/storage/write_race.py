@@ -1,10 +1,10 @@
 """Picks between direct and buffered writes, by timing them."""
 
 import functools
-import statistics
 from collections import deque
 
 from jaxckpt.buffers import MIB
+from jaxckpt.storage import direct_io
 
 
 class WriteRace:
@@ -23,7 +23,8 @@ class WriteRace:
         direct, buffered = self._speeds[True], self._speeds[False]
         if not direct or not buffered:
             return not direct
-        leader = statistics.median(direct) * self._HANDICAP >= statistics.median(buffered)
+        # By the best of the last few: whatever else the machine does only ever slows a write.
+        leader = max(direct) * self._HANDICAP >= max(buffered)
         # The first write of a program is often slow for other reasons, hence the early rematch.
         rematch = self._count % self._REMATCH_EVERY == 2 and not (leader and self._count == 2)
         return leader != rematch
@@ -37,3 +38,8 @@ class WriteRace:
 @functools.cache
 def race_on(device: int) -> WriteRace:
     return WriteRace()
+
+
+def goes_direct(device: int) -> bool:
+    """Whether the next write to the file system with this `st_dev` bypasses the page cache."""
+    return direct_io.is_possible(device) and race_on(device).go_direct()

@@ -190,3 +190,11 @@ def test_the_faster_way_to_write_wins(direct_secs, mostly_direct):
         choices.append(race.go_direct())
         race.record(choices[-1], 100 * MIB, direct_secs if choices[-1] else 1.0)
     assert 90 < choices.count(mostly_direct) < 100
+
+
+def test_a_slow_first_write_does_not_decide_the_way_to_write():
+    race, choices = WriteRace(), []
+    for number in range(20):
+        choices.append(race.go_direct())
+        race.record(choices[-1], 100 * MIB, 5.0 if number == 0 else 0.8 if choices[-1] else 1.0)
+    assert choices == [True, False] + [True] * 18
