@@ -24,7 +24,7 @@ CPU_ONLY = ("memory", "sharded", "messages", "idle")
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODULE_OF)}; default: all")
-    parser.add_argument("--rounds", type=int, default=3, help="timed rounds, after one to warm up")
+    parser.add_argument("--rounds", type=int, default=5, help="timed rounds, after one to warm up")
     parser.add_argument("--disk", default="runs", help="a folder on the disk to measure")
     parser.add_argument("--ram", default="/dev/shm", help="a folder on a RAM disk")
     parser.add_argument("--gpu", action="store_true", help="keep the state on a GPU")

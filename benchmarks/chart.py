@@ -11,7 +11,7 @@ def draw(times, path):
         for row, measure in enumerate(("save", "restore")):
             plot, secs = axes[row, column], each[measure]
             colors = [
-                "#1f6fb5" if peer == "jaxckpt" else "#dddddd" if "bare" in peer else "#999999"
+                "#1f6fb5" if "jaxckpt" in peer else "#dddddd" if "bare" in peer else "#999999"
                 for peer in secs
             ]
             plot.bar_label(

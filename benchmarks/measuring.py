@@ -5,6 +5,7 @@ import gc
 import json
 import operator
 import os
+import random
 import statistics
 import time
 from pathlib import Path
@@ -16,14 +17,15 @@ import numpy as np
 from jaxckpt.buffers import MIB, allocate
 
 GIB = 1 << 30
+QUIET_SECS = 4
 
 
 def random_state(shapes):
     """Random float32 arrays on the default device, as a flat dict."""
-    random = np.random.default_rng(0)
+    generator = np.random.default_rng(0)
     # Copied on the device, so that JAX owns the memory, as it does for a step's result.
     return {
-        f"w{number:06d}": jnp.copy(jax.device_put(random.random(shape, np.float32) - 0.5))
+        f"w{number:06d}": jnp.copy(jax.device_put(generator.random(shape, np.float32) - 0.5))
         for number, shape in enumerate(shapes)
     }
 
@@ -44,9 +46,17 @@ def fresh(state):
 
 
 def settle(size):
-    """On a virtual machine the first touch of idle memory can cost more than the work itself."""
+    """Gets the machine ready for work that takes up to twice `size` bytes of fresh memory.
+
+    On a virtual machine the first touch of idle memory can cost more than the work itself. But
+    the host takes freed memory back two seconds later, and the disk stalls meanwhile. So work that
+    needs no fresh memory waits for that to be over.
+    """
     gc.collect()
-    allocate(min(2 * size + 64 * MIB, 4 * GIB))[::4096] = 1
+    if size:
+        allocate(min(2 * size + 64 * MIB, 7 * GIB))[::4096] = 1
+    else:
+        time.sleep(QUIET_SECS)
 
 
 def files_in(folder):
@@ -78,11 +88,15 @@ def timed(work, size):
 
 
 def interleaved(trials, rounds):
-    """Medians of what each trial returns, a dict of numbers. A first round warms up."""
+    """Medians of what each trial returns, a dict of numbers. A first round warms up.
+
+    The order changes with each round, as a trial can pay for what the one before left behind.
+    """
     samples = collections.defaultdict(lambda: collections.defaultdict(list))
     for number in range(rounds + 1):
-        for name, trial in trials.items():
-            for measure, value in trial().items():
+        order = random.Random(number).sample(list(trials), len(trials)) if number else trials
+        for name in order:
+            for measure, value in trials[name]().items():
                 samples[measure][name] += [value] if number else []
     return {
         measure: {name: statistics.median(values) for name, values in by_peer.items()}
@@ -92,7 +106,7 @@ def interleaved(trials, rounds):
 
 def save_and_restore(peer, state):
     size, live = size_of(state), fresh(state)
-    save, processor, _ = timed(lambda: peer.save(live), size)
+    save, processor, _ = timed(lambda: peer.save(live), 0 if peer.writes_directly(size) else size)
     drop_cache(peer.folder)
     restore, _, restored = timed(lambda: peer.restore(state), size)
     if isinstance(restored, dict):

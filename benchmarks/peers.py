@@ -12,6 +12,7 @@ import numpy as np
 import jaxckpt
 from jaxckpt.buffers import MIB, allocate, as_bytes
 from jaxckpt.storage.local import sync_tree
+from jaxckpt.storage.write_race import WriteRace, goes_direct
 
 JAXCKPT = "jaxckpt"
 ORBAX = "Orbax"
@@ -50,8 +51,16 @@ class Peer:
 
         return jax.tree.map(place, self.read(like), like)
 
+    def writes_directly(self, size):
+        """Whether its next save takes no fresh memory, not even for the page cache."""
+        return False
+
     def close(self):
         pass
+
+
+def _goes_direct(folder, size):
+    return size >= WriteRace.SMALLEST and goes_direct(folder.stat().st_dev)
 
 
 class Jaxckpt(Peer):
@@ -70,6 +79,25 @@ class Jaxckpt(Peer):
 
     def restore(self, like):
         return self.checkpointer.restore(like).state
+
+    def writes_directly(self, size):
+        return _goes_direct(self.folder, size)
+
+
+class JaxckptFunctions(Peer):
+    """A save that blocks, as those of safetensors, msgpack and dill do, needs no snapshot."""
+
+    name = "jaxckpt.save"
+
+    def save(self, state):
+        self.step += 1
+        jaxckpt.save(self.folder / str(self.step), state, replicated=self.replicated)
+
+    def restore(self, like):
+        return jaxckpt.load(self.folder / str(self.step), like, replicated=self.replicated)
+
+    def writes_directly(self, size):
+        return _goes_direct(self.folder, size)
 
 
 class Orbax(Peer):
@@ -210,6 +238,10 @@ class BareDirectLoop(BareLoop):
     name = "bare loop, direct"
     flags = getattr(os, "O_DIRECT", 0)
 
+    def writes_directly(self, size):
+        return True
 
+
+OURS = [Jaxckpt, JaxckptFunctions]
 OTHERS = [Orbax, OrbaxUncompressed, Safetensors, Msgpack, Dill]
 LIMITS = [BareLoop, BareDirectLoop]

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from benchmarks.measuring import GIB, MIB, even_state, race, random_state, report, report_times
-from benchmarks.peers import JAXCKPT, LIMITS, ORBAX, OTHERS, Jaxckpt
+from benchmarks.peers import JAXCKPT, LIMITS, ORBAX, OTHERS, OURS
 
 BOTH = ("save", "restore")
 
@@ -29,7 +29,7 @@ def _against_the_best(work, results, bound, but=None):
 
 def disk(places, rounds):
     work = "1 GiB in 64 arrays, disk"
-    results = race([Jaxckpt, *OTHERS, *LIMITS], places.disk, even_state(GIB, 64), rounds)
+    results = race([*OURS, *OTHERS, *LIMITS], places.disk, even_state(GIB, 64), rounds)
     report_times(work, results)
     _against_orbax(work, results, (1, 1.3))
     for measure in BOTH:
@@ -53,7 +53,7 @@ def disk(places, rounds):
 
 def ram(places, rounds):
     work = "1 GiB in 64 arrays, RAM disk"
-    results = race([Jaxckpt, *OTHERS, LIMITS[0]], places.ram, even_state(GIB, 64), rounds)
+    results = race([*OURS, *OTHERS, LIMITS[0]], places.ram, even_state(GIB, 64), rounds)
     report_times(work, results)
     _against_orbax(work, results, (4, 3))
     _against_the_best(work, results, 1.2, but=ORBAX)
@@ -61,13 +61,13 @@ def ram(places, rounds):
 
 def small(places, rounds):
     work = "1,000 arrays of 16 KiB, disk"
-    results = race([Jaxckpt, *OTHERS], places.disk, even_state(1000 * 16384, 1000), rounds)
+    results = race([*OURS, *OTHERS], places.disk, even_state(1000 * 16384, 1000), rounds)
     report_times(work, results)
     _against_orbax(work, results, (20, 15))
 
 
 def _ahead_of_all(work, places, state, rounds, **options):
-    results = race([Jaxckpt, *OTHERS], places.ram, state, rounds, **options)
+    results = race([*OURS, *OTHERS], places.ram, state, rounds, **options)
     report_times(work, results)
     _against_the_best(work, results, 1)
 
