@@ -149,6 +149,17 @@ def test_saving_the_newest_step_again_only_adds_labels(tmp_path):
     assert not before.exists()
 
 
+def test_a_number_that_was_restored_into_an_array_is_the_same_value(tmp_path):
+    with Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"count": 300, "rate": 0.1})
+        state, _ = checkpointer.resume({"count": jnp.int32(0), "rate": jnp.float32(0)})
+        checkpointer.save(1, state, metrics={"loss": 1})
+        assert checkpointer.restore().metrics == {"loss": 1}
+        for other in jnp.int32(301), np.uint8(300 % 256), jnp.full(1, 300):
+            with pytest.raises(ConflictError, match="other values for count"):
+                checkpointer.save(1, state | {"count": other})
+
+
 def test_an_earlier_step_needs_a_rewind(tmp_path):
     run(tmp_path, [1, 2, 3])
     with Checkpointer(tmp_path) as checkpointer:

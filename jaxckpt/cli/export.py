@@ -11,7 +11,7 @@ from jaxckpt.cli import arguments, to_jaxckpt, to_orbax, to_safetensors
 from jaxckpt.cli.selection import Converted, leaves_in, select
 from jaxckpt.cli.streaming import arrays_in, total_size
 from jaxckpt.cli.terminal import Report, UsageError, note, progress
-from jaxckpt.format import names
+from jaxckpt.format import names, origin
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.reader import Reader
 from jaxckpt.format.step_reader import StepReader
@@ -186,21 +186,18 @@ class Export:
 
     def _origin(self, source: Reader) -> dict[str, Any]:
         """With this, a template is matched as leniently as against the other tool's own file."""
-        origin = source.metadata.get("converted_from")
         if source.format_name != "jaxckpt":
-            origin = {
-                "format": source.format_name,
-                "path": str(source.location),
-                "optional_names": list(source.optional_names),
-            }
-        if not isinstance(origin, dict) or not isinstance(origin.get("optional_names"), list):
+            record = {"format": source.format_name, "path": str(source.location)}
+        elif origin.is_converted(source.metadata):
+            record = source.metadata[origin.ORIGIN]
+        else:
             return {}
-        optional = set(map(str, origin["optional_names"]))
+        optional = source.optional_names | origin.optional_names(source.metadata)
         carried = []
         if optional:
             marks = map_leaves(source.tree, lambda name, _: is_within(name, optional))
             carried = [name for name, mark in named_leaves(self._selected(marks)) if mark]
-        return {"converted_from": origin | {"optional_names": carried}}
+        return {origin.ORIGIN: record | {"optional_names": carried}}
 
 
 def _is_folder(place: Location) -> bool:

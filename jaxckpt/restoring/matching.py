@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxckpt.cluster import job_size
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.format import origin
 from jaxckpt.format.reader import Reader
 from jaxckpt.restoring import targets
 from jaxckpt.restoring.in_place import Update, serves_as_template, shape_differences
@@ -20,7 +21,7 @@ from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, join, leaves_of
 from jaxckpt.tree.holders import Holder
 from jaxckpt.tree.per_host import PerHost
 from jaxckpt.tree.pickling import SLOT
-from jaxckpt.tree.select import Subtrees, is_within
+from jaxckpt.tree.select import Subtrees
 from jaxckpt.tree.stored import SCALAR_TYPES, HostValues, Opaque, StoredArray
 
 
@@ -75,13 +76,8 @@ class Matcher:
         self._loads = loads
         self._options = options
         self._saving_hosts = reader.hosts
-        # What `jaxckpt convert` wrote gets the same allowances as the file that it came from.
-        origin = reader.metadata.get("converted_from")
-        self._is_foreign = reader.format_name != "jaxckpt" or isinstance(origin, dict)
-        carried = origin.get("optional_names") if isinstance(origin, dict) else None
-        self._optional = reader.optional_names | set(
-            map(str, carried) if isinstance(carried, list) else ()
-        )
+        self._is_foreign = reader.format_name != "jaxckpt" or origin.is_converted(reader.metadata)
+        self._optional = reader.optional_names | origin.optional_names(reader.metadata)
         self._per_host_depth = 0
 
     def plain(
@@ -109,7 +105,7 @@ class Matcher:
         self.extra |= {
             name: leaf
             for name, leaf in saved.unclaimed.items()
-            if name not in self.skip and not self._may_go_unclaimed(name, leaf)
+            if name not in self.skip and not origin.needs_no_counterpart(name, leaf, self._optional)
         }
         return recipe
 
@@ -127,8 +123,8 @@ class Matcher:
         if template is None:  # What the checkpoint holds here stays unclaimed: a difference.
             return None
         value = saved.unclaimed.pop(name, _ABSENT)
-        if value is _ABSENT and self._is_foreign:  # How other tools store an NNX variable.
-            value = saved.unclaimed.pop(join(name, "value"), _ABSENT)
+        if value is _ABSENT and self._is_foreign:
+            value = saved.unclaimed.pop(join(name, origin.NNX_VALUE), _ABSENT)
         if value is _ABSENT:
             if not (self._is_foreign and callable(template)):
                 self.missing.append(name)
@@ -208,11 +204,6 @@ class Matcher:
 
     def _is_replicated(self, name: str) -> bool:
         return name in self.replicated and not self._per_host_depth
-
-    def _may_go_unclaimed(self, name: str, leaf: Any) -> bool:
-        if leaf is None or (isinstance(leaf, Opaque) and leaf.index is None):
-            return True
-        return bool(self._optional) and is_within(name, self._optional)
 
     def _own_value(self, values: HostValues) -> int | None:
         index, count = job_size()

@@ -10,8 +10,8 @@ from jaxckpt.buffers import Array
 from jaxckpt.devices.place import Target, fits_jax, pmap_sharding, sharding_of
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.restoring.options import Dtypes
-from jaxckpt.tree.arrays import key_dtype, summary
-from jaxckpt.tree.dtypes import holds_numbers
+from jaxckpt.tree.arrays import key_dtype, number_like, summary, takes_number
+from jaxckpt.tree.dtypes import can_cast, holds_numbers
 from jaxckpt.tree.stored import HostValues, Opaque, StoredArray
 
 
@@ -63,7 +63,7 @@ def like_template(
             f"saved {summary(saved)}, template {summary(wanted)}{_hint(saved, wanted, replicated)}"
         )
     dtype = saved.dtype if dtypes == "saved" else wanted.dtype
-    if dtype != saved.dtype and not _can_cast(saved.dtype, dtype):
+    if dtype != saved.dtype and not can_cast(saved.dtype, dtype):
         raise Difference(f"saved {summary(saved)} cannot be cast to the template's {dtype}")
     target = Target(wanted.kind, dtype, copies=wanted.shape[0] if replicated else None)
     if wanted.kind == "torch":
@@ -86,17 +86,10 @@ def like_template(
 
 def number_as_array(number: Any, wanted: StoredArray, dtypes: Dtypes) -> Array:
     """A saved Python number in a template's dtype, as when step 0 meets a trained template."""
-    saved = np.asarray(number) if type(number) in (bool, int, float, complex) else None
-    if saved is not None and not wanted.key_impl and _can_cast(saved.dtype, wanted.dtype):
-        with np.errstate(all="ignore"):
-            values = saved.astype(wanted.dtype)
-        is_exact = values.item() == number or (number != number and values != values)
-        # JAX itself rounds a Python float to float32 when a step takes it.
-        is_rounded = type(number) is float and wanted.kind == "jax" and wanted.dtype == np.float32
-        if is_exact or (is_rounded and np.isfinite(values)):
-            return values
-        if dtypes == "template":
-            return saved
+    if (values := number_like(number, wanted)) is not None:
+        return values
+    if dtypes == "template" and takes_number(wanted, number):
+        return np.asarray(number)
     raise Difference(f"saved {sketch(number)}, template {summary(wanted)}")
 
 
@@ -109,12 +102,6 @@ def sketch(leaf: Any) -> str:
         return "a PerHost"
     is_short = type(leaf) is not int or abs(leaf) < 1 << 64
     return "None" if leaf is None else f"{type(leaf).__name__} {leaf if is_short else '...'!r:.40}"
-
-
-def _can_cast(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
-    are_numbers = holds_numbers(old) and holds_numbers(new)
-    loses_imaginary_part = old.kind == "c" and new.kind != "c"
-    return (are_numbers and not loses_imaginary_part) or bool(np.can_cast(old, new))
 
 
 def _hint(saved: StoredArray, wanted: StoredArray, replicated: bool) -> str:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxckpt.buffers import Array
-from jaxckpt.tree.dtypes import dtype_named
+from jaxckpt.tree.dtypes import can_cast, dtype_named
 from jaxckpt.tree.stored import ArrayKind, StoredArray
 
 
@@ -73,6 +73,24 @@ def seen_as(array: StoredArray) -> tuple[tuple[int, ...], Any]:
 
 def is_same_type(one: StoredArray, other: StoredArray) -> bool:
     return (one.shape, one.dtype, one.key_impl) == (other.shape, other.dtype, other.key_impl)
+
+
+def takes_number(array: StoredArray, number: Any) -> bool:
+    """Whether it is a Python number that can be cast to the array's dtype, exactly or not."""
+    is_number = type(number) in (bool, int, float, complex)
+    return is_number and not array.key_impl and can_cast(np.asarray(number).dtype, array.dtype)
+
+
+def number_like(number: Any, array: StoredArray) -> Array | None:
+    """A Python number in the array's dtype; None if that would change it."""
+    if not takes_number(array, number):
+        return None
+    with np.errstate(all="ignore"):
+        values = np.asarray(number).astype(array.dtype)
+    is_exact = values.item() == number or (number != number and values != values)
+    # JAX itself rounds a Python float to float32 when a step takes it.
+    is_rounded = type(number) is float and array.kind == "jax" and array.dtype == np.float32
+    return values if is_exact or (is_rounded and np.isfinite(values)) else None
 
 
 def summary(array: StoredArray) -> str:

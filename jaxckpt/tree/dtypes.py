@@ -36,3 +36,9 @@ def is_small(dtype: np.dtype[Any]) -> bool:
 
 def in_native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def can_cast(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
+    are_numbers = holds_numbers(old) and holds_numbers(new)
+    loses_imaginary_part = old.kind == "c" and new.kind != "c"
+    return (are_numbers and not loses_imaginary_part) or bool(np.can_cast(old, new))

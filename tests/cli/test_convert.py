@@ -190,6 +190,8 @@ def resume_as_the_error_says(folder, like):
     cli(*shlex.split(str(caught.value).partition("run: jaxckpt ")[2]))
     with jaxckpt.Checkpointer(folder) as run:
         state, step = run.resume(like)
+        run.save(step, state, metrics={"again": 1})  # As a loop that was already at its end does.
+        assert run.restore(like).metrics == {"again": 1} and not run.cost.saves
         run.save(step + 1, state)
     assert jaxckpt.steps(folder) == [step, step + 1]
     return state, step
@@ -202,6 +204,16 @@ def test_the_command_that_a_checkpointer_names_resumes_an_orbax_run_of_nnx(tmp_p
     _, step = resume_as_the_error_says(tmp_path / "my run", fresh)
     assert step == 10
     np.testing.assert_array_equal(fresh.kernel[...], trained.kernel[...])
+
+
+@pytest.mark.parametrize("dumps", [dill.dumps, serialization.to_bytes])
+def test_a_converted_train_state_resumes_into_a_trained_template(tmp_path, dumps):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old" / "checkpoint_7").write_bytes(dumps(train_state(0).replace(step=7)))
+    like = train_state(1).replace(step=jnp.int32(0))
+    state, step = resume_as_the_error_says(tmp_path / "old", like)
+    assert step == state.step == 7
+    assert_same(state.params, train_state(0).params)
 
 
 def test_a_converted_pickle_resumes_without_its_static_fields(tmp_path):

@@ -1,0 +1,27 @@
+"""What `jaxckpt convert` records of another tool's file, so that the result fits as that did."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from jaxckpt.tree.select import is_within
+from jaxckpt.tree.stored import Opaque
+
+ORIGIN = "converted_from"
+"""The key in the metadata."""
+NNX_VALUE = "value"
+"""The key under which other tools store an NNX variable's array."""
+
+
+def is_converted(metadata: Mapping[str, Any]) -> bool:
+    return isinstance(metadata.get(ORIGIN), dict)
+
+
+def optional_names(metadata: Mapping[str, Any]) -> set[str]:
+    """The leaves and subtrees that a template need not have."""
+    names = metadata[ORIGIN].get("optional_names") if is_converted(metadata) else None
+    return set(map(str, names)) if isinstance(names, list) else set()
+
+
+def needs_no_counterpart(name: str, leaf: Any, optional: Container[str]) -> bool:
+    is_nothing = leaf is None or (isinstance(leaf, Opaque) and leaf.index is None)
+    return is_nothing or is_within(name, optional)
