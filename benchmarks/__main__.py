@@ -18,13 +18,16 @@ BENCHMARKS = {
     "pod": ["sharded", "messages"],
 }
 MODULE_OF = {name: module for module, names in BENCHMARKS.items() for name in names}
+LONG = ("gpt2", "huge", "size", "donating")
 CPU_ONLY = ("memory", "sharded", "messages", "idle")
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODULE_OF)}; default: all")
-    parser.add_argument("--rounds", type=int, default=5, help="timed rounds, after one to warm up")
+    parser.add_argument(
+        "--rounds", type=int, help=f"after one to warm up; default: 5, and 3 for {', '.join(LONG)}"
+    )
     parser.add_argument("--disk", default="runs", help="a folder on the disk to measure")
     parser.add_argument("--ram", default="/dev/shm", help="a folder on a RAM disk")
     parser.add_argument("--gpu", action="store_true", help="keep the state on a GPU")
@@ -61,7 +64,8 @@ def environment(name, gpu):
 def run_apart(name, arguments):
     """The benchmark's records; None if it failed."""
     print(f"Measuring: {name}", file=sys.stderr, flush=True)
-    options = [f"--{option}={getattr(arguments, option)}" for option in ("rounds", "disk", "ram")]
+    rounds = arguments.rounds or (3 if name in LONG else 5)
+    options = [f"--rounds={rounds}", f"--disk={arguments.disk}", f"--ram={arguments.ram}"]
     command = [sys.executable, "-m", "benchmarks", name, "--in-this-process", *options]
     done = subprocess.run(
         command, env=environment(name, arguments.gpu), capture_output=True, text=True
