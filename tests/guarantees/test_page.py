@@ -18,5 +18,6 @@ def test_the_page_states_the_limits_that_hold():
         f"{limits.MAX_MANIFEST_BYTES >> 20} MiB",
         limits.MAX_DEPTH,
         f"{limits.MAX_LEAVES:,}",
+        f"{limits.MAX_NAME_BYTES >> 30} GiB",
     ):
         assert f"| {value} |" in PAGE

@@ -188,6 +188,16 @@ def test_a_manifest_with_too_many_leaves_is_refused(step):
         jaxckpt.load(step)
 
 
+def test_names_past_the_limit_are_refused(step, tmp_path):
+    # A small file, but each leaf's name repeats the long key.
+    key, leaves = "k" * MIB, [0] * (limits.MAX_NAME_BYTES // MIB + 1)
+    with pytest.raises(UnsupportedError, match="names"):
+        jaxckpt.save(tmp_path / "long", {key: leaves})
+    with forged(step) as document:
+        document["tree"] = {key: ["list", leaves]}
+    assert peak_memory_of_refusal(step, UnsupportedError, "names") < 32 * MIB
+
+
 @pytest.mark.slow
 def test_a_million_leaves_pass(tmp_path):
     values = np.arange(1000, dtype=np.int32)
