@@ -1,5 +1,6 @@
 """Checks a state and describes it, before any of it leaves a device."""
 
+import itertools
 import logging
 from typing import Any
 
@@ -17,6 +18,7 @@ from jaxckpt.devices.fetch import (
 from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.format.checksums import checksum
 from jaxckpt.text import listing, shown
+from jaxckpt.threads import run_all
 from jaxckpt.tree import pickling
 from jaxckpt.tree.arrays import describe, summary
 from jaxckpt.tree.containers import assemble
@@ -86,7 +88,8 @@ class Draft:
 
     def check_replicas(self) -> None:
         replicated = [each for each in self.arrays if each.replicated]
-        report_differences([each for each in replicated if replicas_differ(each)], "device")
+        differing = itertools.compress(replicated, run_all(replicas_differ, replicated))
+        report_differences(list(differing), "device")
 
     def _shared_leaf(self, leaf: Leaf) -> Any:
         name, value = leaf.name, leaf.value
