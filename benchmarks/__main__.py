@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -36,20 +37,26 @@ def parse_arguments():
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(MODULE_OF):
         parser.error(f"there is no benchmark named {min(unknown)}")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    if arguments.chart and arguments.names and not {*arguments.names} & {*BENCHMARKS["throughput"]}:
+        parser.error(f"--chart needs one of {', '.join(BENCHMARKS['throughput'])}")
+    if arguments.chart and not arguments.chart.parent.is_dir():
+        parser.error(f"--chart: there is no folder {arguments.chart.parent}")
     if not os.path.isdir(arguments.ram):
         parser.error(f"{arguments.ram} is not there; name a RAM disk with --ram")
+    try:
+        os.makedirs(arguments.disk, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--disk: cannot make the folder {arguments.disk}: {error.strerror}")
     return arguments
 
 
 def run_here(arguments):
     (name,) = arguments.names
-    os.makedirs(arguments.disk, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.disk) as disk,
-        tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.ram) as ram,
-    ):
-        benchmark = getattr(importlib.import_module(f"benchmarks.{MODULE_OF[name]}"), name)
-        benchmark(SimpleNamespace(disk=Path(disk).resolve(), ram=Path(ram)), arguments.rounds)
+    benchmark = getattr(importlib.import_module(f"benchmarks.{MODULE_OF[name]}"), name)
+    places = SimpleNamespace(disk=Path(arguments.disk).resolve(), ram=Path(arguments.ram))
+    benchmark(places, arguments.rounds)
 
 
 def environment(name, gpu):
@@ -65,11 +72,18 @@ def run_apart(name, arguments):
     """The benchmark's records; None if it failed."""
     print(f"Measuring: {name}", file=sys.stderr, flush=True)
     rounds = arguments.rounds or (3 if name in LONG else 5)
-    options = [f"--rounds={rounds}", f"--disk={arguments.disk}", f"--ram={arguments.ram}"]
-    command = [sys.executable, "-m", "benchmarks", name, "--in-this-process", *options]
-    done = subprocess.run(
-        command, env=environment(name, arguments.gpu), capture_output=True, text=True
-    )
+    with (  # Made here, so that a benchmark that is killed leaves nothing behind.
+        tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.disk) as disk,
+        tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.ram) as ram,
+    ):
+        options = [f"--rounds={rounds}", f"--disk={disk}", f"--ram={ram}"]
+        command = [sys.executable, "-m", "benchmarks", name, "--in-this-process", *options]
+        done = subprocess.run(
+            command, env=environment(name, arguments.gpu), capture_output=True, text=True
+        )
+    if done.returncode == -signal.SIGKILL:
+        print(f"{name} was killed, most likely for lack of memory.", file=sys.stderr)
+        return None
     if done.returncode:
         print(
             f"{name} failed with status {done.returncode}:\n{done.stderr[-3000:]}", file=sys.stderr
@@ -132,7 +146,7 @@ def main():
     records = [record for result in results for record in result or ()]
     times = [record for record in records if record["kind"] == "times"]
     print_results(times, [record for record in records if record["kind"] == "row"])
-    if arguments.chart:
+    if arguments.chart and times:
         from benchmarks.chart import draw
 
         draw(times, arguments.chart)

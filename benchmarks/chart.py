@@ -1,10 +1,10 @@
-"""Draws the times of the benchmarks that have every peer."""
+"""Draws the times of the first three benchmarks."""
 
 from matplotlib.figure import Figure
 
 
 def draw(times, path):
-    times = [each for each in times if len(each["save"]) > 2][:3]
+    times = times[:3]
     figure = Figure(figsize=(4.2 * len(times), 5.4), layout="constrained")
     axes = figure.subplots(2, len(times), squeeze=False)
     for column, each in enumerate(times):

@@ -1,6 +1,7 @@
 """Times peers in turn, under the same conditions, and reports rows."""
 
 import collections
+import ctypes
 import gc
 import json
 import operator
@@ -59,6 +60,13 @@ def settle(size):
         time.sleep(QUIET_SECS)
 
 
+def trim_heap():
+    """Gives freed memory back to the system, where the C library can."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def files_in(folder):
     return [Path(root, name) for root, _, names in os.walk(folder) for name in names]
 
@@ -114,6 +122,8 @@ def save_and_restore(peer, state):
         assert np.array_equal(restored[name], state[name]), f"{peer.name} returned other values"
     del restored
     free_space(peer.folder)
+    if size > 2 * GIB:  # Orbax leaves a state's worth of heap behind, and msgpack needs the room.
+        trim_heap()
     return {"save": save, "restore": restore, "processor": processor}
 
 

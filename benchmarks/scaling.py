@@ -1,7 +1,5 @@
 """Time and memory as the work grows, or is only a part."""
 
-import ctypes
-import gc
 import re
 from pathlib import Path
 
@@ -19,6 +17,7 @@ from benchmarks.measuring import (
     save_and_restore,
     size_of,
     timed,
+    trim_heap,
 )
 from benchmarks.peers import Jaxckpt, Orbax
 
@@ -73,8 +72,7 @@ def extra_mib(work, allowed):
     def read(field):
         return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Else memory that was freed is used again unseen.
+    trim_heap()  # Else memory that was freed is used again unseen.
     Path("/proc/self/clear_refs").write_text("5")
     before = read("VmRSS")
     result = jax.block_until_ready(work())
