@@ -5,9 +5,7 @@ import logging
 import time
 from collections.abc import Iterable
 
-from jaxckpt.errors import (
-    NotFoundError,
-)
+from jaxckpt.errors import NotFoundError, StorageError
 from jaxckpt.format import names
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.storage import Entry, Location
@@ -21,7 +19,11 @@ ABANDONED_AFTER_SECS = 3600
 def unfinish(folder: Location) -> None:
     """Before any other file goes: a crash then leaves an unfinished step, not a damaged one."""
     (folder / names.MANIFEST).delete()
-    folder.sync_folder()
+    try:
+        folder.sync_folder()
+    except StorageError:
+        if folder.entries():  # Else another process has deleted the step meanwhile.
+            raise
 
 
 def delete(folder: Location, manifest: Manifest) -> None:

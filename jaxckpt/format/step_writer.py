@@ -18,11 +18,7 @@ from jaxckpt.format import names
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.layout import LARGEST_HEADER, ArrayFile, recording, spread, tensors_of
 from jaxckpt.format.manifest import FileRecord, Manifest
-from jaxckpt.format.removal import (
-    abandoned,
-    delete_payload,
-    has_set_aside,
-)
+from jaxckpt.format.removal import abandoned, delete_payload, has_set_aside
 from jaxckpt.format.step_reader import METADATA_KEY, read_manifest
 from jaxckpt.garbage import collection_paused
 from jaxckpt.storage import Chunks, Entry, Location, NewFile

@@ -8,6 +8,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt import Checkpointer, ConflictError, Keep, NotFoundError
+from jaxckpt.cli.program import main
 from tests.guarantees import disk
 from tests.guarantees.runs import (
     KEEP_ALL,
@@ -55,6 +56,47 @@ def test_of_two_jobs_one_gets_a_conflict_and_no_step_is_a_mixture(tmp_path, keep
                 going_on = [tries(job, ours + 10, 100), tries(rival, theirs + 10, 200)]
                 assert sorted(going_on) == [False, True], number
         shutil.rmtree(run)
+    assert number > 10
+
+
+def overtaken_then_pruned(run, number):
+    """A rival saves step 7 as step 5 is committed, and prunes before the `number`th call after."""
+    calls, pruned = None, False
+
+    def around(name, arguments, call):
+        nonlocal calls, pruned
+        if calls and next(calls) == number:
+            pruned = save_steps(run, [8], Keep(last=1))
+        result = call()
+        if name == "link" and "step_00000005" in arguments[1]:
+            save_steps(run, [7])
+            calls = itertools.count()
+        return result
+
+    with Checkpointer(run) as job, disk.intercepted(around, disk.CHANGES + disk.LOOKS, False):
+        # If step 7 goes just as the job looks at it, the job hears of step 8 from its next save.
+        assert not (tries(job, 5, 100) and tries(job, 20, 100)), number
+    return pruned
+
+
+def test_a_job_whose_step_is_overtaken_and_then_pruned_gets_a_conflict(tmp_path):
+    for number in itertools.count():
+        run = save_steps(tmp_path / str(number), [1])
+        if not overtaken_then_pruned(run, number):
+            break
+        assert versions(run) == {8: 8}, number
+    assert number > 10
+
+
+def test_a_step_that_two_prune_at_once_is_no_failure(tmp_path):
+    for number in itertools.count():
+        run = save_steps(tmp_path / str(number), [1, 2])
+        prune = functools.partial(main, ["prune", str(run), "--keep_last=1", "--yes"])
+        with warnings_heard() as heard, disk.cutting_in(number, prune) as pruned:
+            save_steps(run, [3], Keep(last=1))
+        if not pruned:
+            break
+        assert (heard, pruned, versions(run)) == ([], [0], {3: 3}), number
     assert number > 10
 
 
