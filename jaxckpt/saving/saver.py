@@ -20,6 +20,7 @@ from jaxckpt.saving import hosts, labels
 from jaxckpt.saving.background import finish_before_thread_pools_close
 from jaxckpt.saving.draft import Draft
 from jaxckpt.saving.sameness import changed_leaves
+from jaxckpt.storage import Entry
 from jaxckpt.store.listing import step_location
 from jaxckpt.store.writer import RunWriter
 from jaxckpt.text import listing
@@ -237,6 +238,8 @@ class Save:
         self._prune()
 
     def _write(self) -> None:
+        entries = None
+
         def write() -> Any:
             try:
                 if self._cluster.index == 0:
@@ -247,21 +250,22 @@ class Save:
             return checksums
 
         def commit(checksums: list[Any]) -> None:
+            nonlocal entries
             if self._sharded:
                 self._sharded.merge(checksums)
-            self._saver.writer.commit(self._attempt, self._existing)
+            entries = self._saver.writer.commit(self._attempt, self._existing)
 
         try:
             self._saver.background_cluster.together(f"write step {self.step}", write, commit)
         except Exception:
             self._undo()
             raise
-        self._prune()
+        self._prune(entries)
 
     def _undo(self) -> None:
         if self._cluster.index == 0:
             self._attempt.undo()
 
-    def _prune(self) -> None:
+    def _prune(self, entries: dict[int, Entry] | None = None) -> None:
         if self._cluster.index == 0:
-            self._saver.writer.prune()
+            self._saver.writer.prune(entries)

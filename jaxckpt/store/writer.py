@@ -35,8 +35,6 @@ class RunWriter:
         self.run = run
         self._retention = Retention(run, keep)
         self._head: _Head | None = None
-        self._listed: dict[int, Entry] = {}
-        """The run's folders after the last commit, for `prune`."""
 
     def check_writable(self) -> None:
         self.run.make_folder()
@@ -85,7 +83,8 @@ class RunWriter:
             self._blame_a_rival(error)
             raise
 
-    def commit(self, attempt: step_writer.Attempt, replacing: Manifest | None) -> None:
+    def commit(self, attempt: step_writer.Attempt, replacing: Manifest | None) -> dict[int, Entry]:
+        """Returns the run's folders after the commit, which spares `prune` a listing."""
         head, step = self._head or _EMPTY, attempt.manifest.step
         assert step is not None
         self._check_alone(listing.step_entries(self.run), head)
@@ -109,14 +108,15 @@ class RunWriter:
                 self._blame_a_rival(error)
             raise
         # Two jobs may both have passed the check above. At least the later one now sees the other.
-        self._listed = listing.step_entries(self.run)
-        rivals = self._newer_commits(self._listed, head, but=step)
+        entries = listing.step_entries(self.run)
+        rivals = self._newer_commits(entries, head, but=step)
         if rivals and rivals[-1] > step and not replacing:
             # The other job may already have cleared our files away as unfinished.
             removal.delete(attempt.folder, attempt.manifest)
         if rivals:
             raise self._other_job(rivals[-1])
         self._advance(attempt.manifest)
+        return entries
 
     def relabel(self, manifest: Manifest) -> None:
         """Writes the newest step's manifest again, with new metrics and metadata."""
@@ -126,9 +126,8 @@ class RunWriter:
         )
         self._advance(manifest)
 
-    def prune(self) -> None:
+    def prune(self, entries: dict[int, Entry] | None) -> None:
         assert self._head is not None
-        entries, self._listed = self._listed, {}
         try:
             self._retention.prune(self._head.step, entries or listing.step_entries(self.run))
         except CheckpointError as error:

@@ -17,6 +17,7 @@ from tests.guarantees.runs import (
     processes,
     save_steps,
     state_of,
+    step_folder,
     version_of,
     versions,
     warnings_heard,
@@ -68,7 +69,7 @@ def overtaken_then_pruned(run, number):
         if calls and next(calls) == number:
             pruned = save_steps(run, [8], Keep(last=1))
         result = call()
-        if name == "link" and "step_00000005" in arguments[1]:
+        if name == "link" and str(step_folder(run, 5)) in arguments[1]:
             save_steps(run, [7])
             calls = itertools.count()
         return result
