@@ -66,6 +66,15 @@ def test_sharded_opens():
     assert [each.tolist() for each in jaxckpt.load(SAMPLES / "sharded")["own"]] == [[0, 0], [1, 1]]
 
 
+def test_a_sharded_step_that_is_far_smaller_than_its_arrays_opens():
+    layer = {"bias": np.zeros(768, "f4"), "scale": np.ones(768, "f4")}
+    assert_same(jaxckpt.load(SAMPLES / "sharded-constants"), {f"layer{n}": layer for n in range(8)})
+
+
+def test_an_array_in_several_pieces_opens():
+    assert_same(jaxckpt.load(SAMPLES / "cut"), {"w": np.arange(70, dtype="f4").reshape(7, 10)})
+
+
 def test_pickle_opens_with_its_objects_and_without():
     loaded = jaxckpt.load(SAMPLES / "pickle", allow_pickle=True)
     assert loaded["arguments"] == argparse.Namespace(ratio=fractions.Fraction(1, 3))
@@ -75,6 +84,6 @@ def test_pickle_opens_with_its_objects_and_without():
     assert_same(jaxckpt.load(SAMPLES / "pickle")["struct"].value, np.ones(2))
 
 
-@pytest.mark.parametrize("name", ["plain", "one-file.safetensors", "sharded", "pickle"])
+@pytest.mark.parametrize("name", sorted(path.name for path in SAMPLES.iterdir()))
 def test_every_byte_verifies(name):
     assert cli.main(["verify", str(SAMPLES / name)]) == 0
