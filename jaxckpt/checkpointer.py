@@ -241,20 +241,15 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Waits until the save in flight is durable, and raises its error if it failed."""
-        started = time.perf_counter()
-        try:
-            self._background.wait()
-        finally:
-            self._schedule.write_failed = False
-            self.cost.blocked_secs += time.perf_counter() - started
+        self._finish_write()
+        self._background.raise_failure()
 
     def close(self) -> None:
         """Waits for the save in flight, and frees the snapshot's memory. No save may follow."""
-        try:
-            self.wait()
-        finally:
-            self._is_closed = True
-            self._saver.buffer.release()
+        self._finish_write()
+        self._is_closed = True
+        self._saver.buffer.release()
+        self._background.raise_failure()
 
     def preempted(self) -> bool:
         """Whether any host got a signal. All hosts get the same answer, so all must ask."""
@@ -285,6 +280,12 @@ class Checkpointer:
                 raise Preempted
         finally:
             self._watch.stop()
+
+    def _finish_write(self) -> None:
+        started = time.perf_counter()
+        self._background.finish()
+        self._schedule.write_failed = False
+        self.cost.blocked_secs += time.perf_counter() - started
 
     def _any_host_signalled(self) -> bool:
         if not self._schedule.stopping:

@@ -44,12 +44,15 @@ class SnapshotBuffer:
         if not end <= self._memory.size <= 2 * end + 64 * MIB:
             self.release()
             self._memory = allocate(end + end // 64)  # Room to grow is free until it is touched.
+        # If this call is interrupted, threads may go on copying. Their memory is then given up.
+        memory, self._memory = self._memory, allocate(0)
         tasks: list[tuple[Bytes, Bytes] | _Gather] = []
         for tensor, start in places:
-            target = self._memory[start : start + tensor.size]
+            target = memory[start : start + tensor.size]
             tasks += _copy_or_plan(tensor, target)
             tensor.values = target
         run_all(_copy, tasks, min(CORES, IO_THREADS))
+        self._memory = memory
 
     def release(self) -> None:
         self._memory = allocate(0)

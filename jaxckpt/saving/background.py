@@ -1,9 +1,14 @@
-"""Runs one write at a time in a thread, and makes sure that its failure is heard."""
+"""Runs one write at a time in a thread, and makes sure that its failure is heard.
+
+Ctrl-C can end the main thread's call at any line. So that thread changes what is known of a write
+only by single statements, and any call here can be made again.
+"""
 
 import atexit
 import functools
 import logging
 import os
+import queue
 import sys
 import threading
 import traceback
@@ -13,62 +18,95 @@ logger = logging.getLogger("jaxckpt")
 
 CAN_START_THREADS_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
 
-_unheard: dict["Background", BaseException] = {}
-_running: set[threading.Thread] = set()
+
+class _Write:
+    def __init__(self, work: Callable[[], None], on_failure: Callable[[], None]) -> None:
+        self.failure: BaseException | None = None
+        self._unclaimed = [work]
+        self._on_failure = on_failure
+        self._done_by: threading.Thread | None = None
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def launch(self) -> bool:
+        """False if the write had to be done in this thread."""
+        try:
+            # Not a daemon: Python then waits for it, also in a program that never calls `close`.
+            threading.Thread(target=self._run, name="jaxckpt-save", daemon=False).start()
+        except RuntimeError:  # Some Pythons start no thread in an `atexit` handler.
+            self._run()
+            return False
+        return True
+
+    def finish(self) -> None:
+        if self._unclaimed:
+            self.launch()
+        # Not `join` alone: once interrupted, it takes a running thread for finished.
+        while self._done_by is None:
+            self._news.get()
+        self._news.put(None)  # For any other thread that waits.
+        if self._done_by not in (threading.current_thread(), threading.main_thread()):
+            self._done_by.join()
+
+    def _run(self) -> None:
+        try:
+            work = self._unclaimed.pop()
+        except IndexError:  # It was launched twice.
+            return
+        try:
+            work()
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the snapshot.
+            self.failure = error
+            logger.error("A checkpoint could not be saved: %s", error)
+            self._on_failure()
+        finally:
+            del work
+            self._done_by = threading.current_thread()
+            self._news.put(None)
+
+
+_unheard: dict["Background", _Write] = {}
+"""The writes of whose end no caller has been told."""
 
 
 class Background:
     def __init__(self, on_failure: Callable[[], None]) -> None:
         self._on_failure = on_failure
-        self._thread: threading.Thread | None = None
 
     def start(self, work: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                work()
-            except BaseException as error:
-                traceback.clear_frames(error.__traceback__)  # They hold the snapshot.
-                _unheard[self] = error
-                logger.error("A checkpoint could not be saved: %s", error)
-                self._on_failure()
-            finally:
-                _running.discard(thread)
+        write = _unheard[self] = _Write(work, self._on_failure)
+        if not write.launch():
+            self.raise_failure()
 
-        # Not a daemon: Python then waits for it, also in a program that never calls `close`.
-        thread = threading.Thread(target=run, name="jaxckpt-save", daemon=False)
-        _running.add(thread)
-        try:
-            thread.start()
-            self._thread = thread
-        except RuntimeError:  # Some Pythons start no thread in an `atexit` handler.
-            run()
-            self.wait()
+    def finish(self) -> None:
+        """Waits for the write in flight."""
+        if write := _unheard.get(self):
+            write.finish()
+            if write.failure is None:
+                _unheard.pop(self, None)
 
-    def wait(self) -> None:
-        """Raises the write's error, once."""
-        if self._thread is not None:
-            self._thread.join()
-            self._thread = None
-        if (error := _unheard.pop(self, None)) is not None:
-            raise error
+    def raise_failure(self) -> None:
+        """Raises a finished write's error, once."""
+        if (write := _unheard.get(self)) and write.failure:
+            raise _unheard.pop(self).failure or write.failure
 
 
 @functools.cache
 def finish_before_thread_pools_close() -> None:
     """Orbax writes through `concurrent.futures`, which Python stops before it waits for threads."""
-    threading._register_atexit(_join_all)  # type: ignore[attr-defined]
+    threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
 
 
-def _join_all() -> None:
-    for thread in list(_running):
-        thread.join()
+def _finish_all() -> None:
+    for background in list(_unheard):
+        background.finish()
 
 
 @atexit.register
 def _fail_the_program() -> None:
-    _join_all()
+    _finish_all()
     if _unheard:
-        for error in _unheard.values():
+        for error in (write.failure for write in _unheard.values()):
             print(
                 f"jaxckpt: the last save failed. {type(error).__name__}: {error}", file=sys.stderr
             )
@@ -79,4 +117,3 @@ def _fail_the_program() -> None:
 
 
 os.register_at_fork(after_in_child=_unheard.clear)
-os.register_at_fork(after_in_child=_running.clear)
