@@ -28,6 +28,12 @@ def read_manifest(folder: Location, *, with_tree: bool = True) -> Manifest:
     return manifests.loads(location.read_bytes(MAX_MANIFEST_BYTES), location, with_tree=with_tree)
 
 
+def has_token(folder: Location, token: str) -> bool:
+    """Whether the manifest says that it is of that attempt. It may still be damaged."""
+    start = (folder / names.MANIFEST).read_bytes(MAX_MANIFEST_BYTES)[:200]
+    return f'"token":"{token}"'.encode() in start
+
+
 def open_one_file(location: Location) -> "StepReader | None":
     """None if the file is not one of ours."""
     with contextlib.ExitStack() as cleanup:

@@ -1,10 +1,7 @@
 """Finds the steps of a run that are new since the last look."""
 
-from jaxckpt.errors import CorruptError, NotFoundError
 from jaxckpt.storage import Location
 from jaxckpt.store import listing
-
-_DAMAGED = "damaged"
 
 
 class NewSteps:
@@ -19,12 +16,8 @@ class NewSteps:
         """The new steps and their tokens, oldest first."""
         new = []
         for step in reversed(listing.step_entries(self._run)):
-            try:
-                token = listing.manifest_of(self._run, step).token
-            except NotFoundError:
+            if (token := listing.token_of(self._run, step)) is None:
                 continue
-            except CorruptError:
-                token = _DAMAGED
             # A rewind takes the newest steps first, so nothing changes below one that has not.
             if self._seen.get(step) == token:
                 break

@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from jaxckpt.errors import CorruptError, NotFoundError, StorageError
 from jaxckpt.format import names
 from jaxckpt.format.manifest import Manifest
-from jaxckpt.format.step_reader import read_manifest
+from jaxckpt.format.step_reader import has_token, read_manifest
 from jaxckpt.policy import BestRule
 from jaxckpt.storage import Entry, Location
 from jaxckpt.threads import run_all
 
 MOST_LOOKS = 100
 """How often a reader starts again because a writer changed what it was looking at."""
+DAMAGED = "damaged"
+"""Stands for the token of a step whose manifest is damaged."""
 
 
 def step_location(run: Location, step: int) -> Location:
@@ -68,6 +70,18 @@ def manifest_of(run: Location, step: int, *, with_tree: bool = False) -> Manifes
             "a run from a copy, load it by its path, or give the folder back its own name."
         )
     return manifest
+
+
+def token_of(run: Location, step: int, likely: str | None = None) -> str | None:
+    """None if the step is not finished. A `likely` token that is right spares the parsing."""
+    try:
+        if likely and has_token(step_location(run, step), likely):
+            return likely
+        return manifest_of(run, step).token
+    except NotFoundError:
+        return None
+    except CorruptError:
+        return DAMAGED
 
 
 def sound_manifests(run: Location, steps: Iterable[int]) -> dict[int, Manifest]:

@@ -26,9 +26,10 @@ class Retention:
     def forget(self, step: int) -> None:
         self._known.pop(step, None)
 
-    def prune(self, newest: int, entries: dict[int, Entry]) -> None:
+    def prune(self, newest: int, entries: dict[int, Entry], check: Callable[[], None]) -> None:
         """`newest` was just committed, and `entries` are the run's folders.
 
+        `check` is called before anything is deleted, and raises if the run is no longer ours.
         A step that fails does not hold up the others. It is raised last, and tried again next time.
         """
         failures: list[StorageError] = []
@@ -42,10 +43,13 @@ class Retention:
 
         self._known = {step: each for step, each in self._known.items() if step in entries}
         unknown = [step for step in entries if step < newest and step not in self._known]
+        if unknown:
+            check()
         run_all(lambda step: update(step, self._inspect), unknown)
         if self._keep.last is not None:
             saved = [each for step, each in self._known.items() if each and step <= newest]
             for step in sorted({each.step for each in saved} - steps_to_keep(self._keep, saved)):
+                check()
                 update(step, self._delete)
         if failures:
             raise failures[0]

@@ -1,11 +1,22 @@
-"""The one writer of a run: it admits steps, commits them and sets them aside."""
+"""The one writer of a run: it admits steps, commits them and sets them aside.
+
+It commits and deletes only while the run's newest step is still the one that it last saved, resumed
+or first saw. Steps are compared by token, as a number comes again after a rewind.
+"""
 
 import contextlib
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxckpt.errors import CheckpointError, ConflictError, CorruptError, NotFoundError, StorageError
+from jaxckpt.errors import (
+    CheckpointError,
+    ConflictError,
+    CorruptError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+)
 from jaxckpt.format import removal, step_writer
 from jaxckpt.format.layout import ArrayFile
 from jaxckpt.format.manifest import Manifest
@@ -17,6 +28,7 @@ from jaxckpt.store.retention import Retention
 logger = logging.getLogger("jaxckpt")
 
 _PROBE = ".jaxckpt-probe"
+_UNSUPPORTED = "unsupported"
 
 
 class _Head(NamedTuple):
@@ -24,7 +36,8 @@ class _Head(NamedTuple):
 
     step: int
     token: str | None = None
-    """Set if this writer saved or resumed the step."""
+    is_ours: bool = False
+    """This writer saved or resumed the step."""
 
 
 _EMPTY = _Head(-1)
@@ -35,6 +48,8 @@ class RunWriter:
         self.run = run
         self._retention = Retention(run, keep)
         self._head: _Head | None = None
+        self._in_doubt: set[str] = set()
+        """The tokens of commits that failed, and may have worked all the same."""
 
     def check_writable(self) -> None:
         self.run.make_folder()
@@ -47,14 +62,14 @@ class RunWriter:
         """Records that the newest sound step has loaded, and sets aside those above it."""
         for each in damaged or ():
             self._set_aside(each, "damaged")
-        self._head = _EMPTY if step is None else _Head(step, token)
+        self._head = _EMPTY if step is None else _Head(step, token, True)
 
     def loaded(self, step: int, token: str) -> None:
         """Records that a step was loaded by its number, which resumes it if it is the newest."""
         if self._head is None:
             self._head = self._look()
-        if self._head == _Head(step):
-            self._head = _Head(step, token)
+        if self._head == _Head(step, token):
+            self._head = _Head(step, token, True)
 
     def found_damaged(self, step: int) -> None:
         self._retention.remember(step, None)
@@ -63,11 +78,10 @@ class RunWriter:
         """Refuses a step that may not be saved now. For our newest, returns its manifest."""
         if self._head is None:
             self._head = self._look()
-        head = self._head
-        self._check_alone(listing.step_entries(self.run), head)
+        head = self._check_alone(listing.step_entries(self.run))
         if step > head.step:
             return None
-        if step == head.step and head.token is not None:
+        if step == head.step and head.is_ours:
             return self._own_manifest(head)
         raise ConflictError(
             f"Cannot save step {step}: {self.run} already has step {head.step}. To go on from "
@@ -79,15 +93,16 @@ class RunWriter:
     ) -> None:
         try:
             attempt.write(files, pickled)
-        except StorageError as error:
-            self._blame_a_rival(error)
+        except StorageError:
+            self._blame_a_rival()
             raise
 
     def commit(self, attempt: step_writer.Attempt, replacing: Manifest | None) -> dict[int, Entry]:
         """Returns the run's folders after the commit, which spares `prune` a listing."""
-        head, step = self._head or _EMPTY, attempt.manifest.step
+        step = attempt.manifest.step
         assert step is not None
-        self._check_alone(listing.step_entries(self.run), head)
+        before = listing.step_entries(self.run)
+        head = self._check_alone(before)
         if attempt.folder.is_link():
             raise ConflictError(
                 f"{attempt.folder} is a link, and this save would replace what it leads to. "
@@ -95,6 +110,7 @@ class RunWriter:
             )
         if replacing:
             self._own_manifest(head)
+        self._in_doubt.add(attempt.manifest.token)
         try:
             attempt.commit(replacing=replacing.payload() if replacing else None)
         except CheckpointError as error:
@@ -105,22 +121,28 @@ class RunWriter:
             ):
                 raise self._other_job(step) from error
             else:
-                self._blame_a_rival(error)
+                self._blame_a_rival()
             raise
-        # Two jobs may both have passed the check above. At least the later one now sees the other.
+        self._in_doubt.discard(attempt.manifest.token)
         entries = listing.step_entries(self.run)
-        rivals = self._newer_commits(entries, head, but=step)
-        if rivals and rivals[-1] > step and not replacing:
-            # The other job may already have cleared our files away as unfinished.
+        # Two jobs may both have passed the check above. At least the later one now sees the other.
+        new = (
+            each for each in entries if each != step and (each > head.step or each not in before)
+        )
+        rivals = listing.committed_among(self.run, new)
+        is_stale = not replacing and self._has_lost(head, bool(rivals))
+        # A job that is ahead may already have cleared our files away as unfinished.
+        if is_stale or (rivals and rivals[-1] > step and not replacing):
             removal.delete(attempt.folder, attempt.manifest)
-        if rivals:
-            raise self._other_job(rivals[-1])
+        if rivals or is_stale:
+            raise self._other_job(rivals[-1]) if rivals else self._left_behind(head)
         self._advance(attempt.manifest)
         return entries
 
     def relabel(self, manifest: Manifest) -> None:
         """Writes the newest step's manifest again, with new metrics and metadata."""
         assert manifest.step is not None
+        self._check_alone(listing.step_entries(self.run))
         step_writer.write_manifest(
             listing.step_location(self.run, manifest.step), manifest, replace=True
         )
@@ -129,7 +151,11 @@ class RunWriter:
     def prune(self, entries: dict[int, Entry] | None) -> None:
         assert self._head is not None
         try:
-            self._retention.prune(self._head.step, entries or listing.step_entries(self.run))
+            self._retention.prune(
+                self._head.step,
+                entries or listing.step_entries(self.run),
+                self._check_head_is_there,
+            )
         except CheckpointError as error:
             logger.warning("The step is saved, but old ones could not be deleted. %s", error)
 
@@ -138,39 +164,69 @@ class RunWriter:
         token = listing.manifest_of(self.run, step).token
         for each in reversed(later):
             self._set_aside(each, "rewound")
-        self._head = _Head(step, token)
+        self._head = _Head(step, token, True)
 
     def _look(self) -> _Head:
         newest = listing.newest_step(self.run)
-        return _EMPTY if newest is None else _Head(newest)
+        return _EMPTY if newest is None else _Head(newest, self._token_of(newest))
 
     def _advance(self, manifest: Manifest) -> None:
         assert manifest.step is not None
-        self._head = _Head(manifest.step, manifest.token)
+        self._head = _Head(manifest.step, manifest.token, True)
+        self._in_doubt.clear()
         self._retention.remember(manifest.step, manifest.summary(manifest.step))
 
     def _set_aside(self, step: int, reason: str) -> None:
         self._retention.forget(step)
         removal.set_aside(listing.step_location(self.run, step), reason)
 
-    def _check_alone(self, entries: dict[int, Entry], head: _Head) -> None:
-        if rivals := self._newer_commits(entries, head):
-            raise self._other_job(rivals[-1])
-        if head.step >= 0 and head.step not in entries and listing.newest_step(self.run) is None:
-            self._head = _EMPTY
-            raise StorageError(
-                f"{self.run} was deleted or emptied during the run: step {head.step} is gone. "
-                "This save was not made; the next one starts the folder anew."
-            )
+    def _token_of(self, step: int, likely: str | None = None) -> str | None:
+        try:
+            return listing.token_of(self.run, step, likely)
+        except UnsupportedError:
+            return _UNSUPPORTED
 
-    def _blame_a_rival(self, error: CheckpointError) -> None:
-        """A job that commits a later step clears our files away, which looks like a bad disk."""
+    def _check_alone(self, entries: dict[int, Entry]) -> _Head:
+        """Returns the newest step, unless it is another job's doing."""
+        head = self._head or _EMPTY
+        step = max(self._newer_commits(entries, head), default=head.step)
+        token = None if step < 0 else self._token_of(step, head.token)
+        if token in self._in_doubt:
+            head = self._head = _Head(step, token, True)
+        if step == head.step and token in (head.token, listing.DAMAGED):
+            return head
+        if token is not None or step > head.step:
+            raise self._other_job(step)
+        if listing.newest_step(self.run) is not None:
+            raise self._left_behind(head)
+        self._head = _EMPTY
+        raise StorageError(
+            f"{self.run} was deleted or emptied during the run: step {head.step} is gone. "
+            "This save was not made; the next one starts the folder anew."
+        )
+
+    def _has_lost(self, head: _Head, has_rivals: bool) -> bool:
+        """Whether the step that we have just built on was rewound or replaced meanwhile."""
+        if head.step < 0:
+            return False
+        if (token := self._token_of(head.step, head.token)) is not None:
+            return token not in (head.token, listing.DAMAGED)
+        # Otherwise it was only pruned, which our new step allows.
+        folder = listing.step_location(self.run, head.step)
+        return has_rivals or removal.has_set_aside(folder.entries())
+
+    def _check_head_is_there(self) -> None:
+        head = self._head or _EMPTY
+        if self._token_of(head.step, head.token) != head.token:
+            raise self._left_behind(head)
+
+    def _blame_a_rival(self) -> None:
+        """A job that takes the run over clears our files away, which looks like a bad disk."""
         with contextlib.suppress(StorageError):
-            if rivals := self._newer_commits(listing.step_entries(self.run), self._head or _EMPTY):
-                raise self._other_job(rivals[-1]) from error
+            self._check_alone(listing.step_entries(self.run))
 
-    def _newer_commits(self, entries: dict[int, Entry], head: _Head, but: int = -1) -> list[int]:
-        return listing.committed_among(self.run, (s for s in entries if s > head.step and s != but))
+    def _newer_commits(self, entries: dict[int, Entry], head: _Head) -> list[int]:
+        return listing.committed_among(self.run, (s for s in entries if s > head.step))
 
     def _own_manifest(self, head: _Head) -> Manifest | None:
         """None if the step has been deleted, so that it can simply be written again."""
@@ -195,6 +251,12 @@ class RunWriter:
         return ConflictError(
             f"Another job has saved step {step} in {self.run}. Two jobs must not write to one "
             "folder: stop one of them, and start the other again."
+        )
+
+    def _left_behind(self, head: _Head) -> ConflictError:
+        return ConflictError(
+            f"Step {head.step}, from which this job goes on, is no longer in {self.run}: the run "
+            "was rewound or replaced. Stop this job, or call resume to go on from what is there."
         )
 
 

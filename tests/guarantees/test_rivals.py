@@ -213,3 +213,90 @@ def test_a_reader_that_races_a_real_writer_sees_no_damage(tmp_path):
             assert last <= step == version and process.is_alive()
             last = step
     assert heard == []
+
+
+def rewound(run):
+    with Checkpointer(run, keep=KEEP_ALL) as ckpt:
+        ckpt.rewind(1)
+
+
+def rewound_and_saved(*steps):
+    def take_over(run):
+        rewound(run)
+        with Checkpointer(run, keep=KEEP_ALL) as ckpt:
+            ckpt.restore()
+            for step in steps:
+                ckpt.save(step, state_of(200))
+
+    return take_over
+
+
+def replaced(*steps):
+    def take_over(run):
+        run.rename(run.with_name("old"))
+        with Checkpointer(run, keep=KEEP_ALL) as ckpt:
+            for step in steps:
+                ckpt.save(step, state_of(200))
+
+    return take_over
+
+
+TAKEOVERS = {
+    "rewound": rewound,
+    "rewound, and on its way": rewound_and_saved(2, 3),
+    "rewound, and at the same number": rewound_and_saved(2, 5),
+    "replaced": replaced(1, 2, 3),
+    "replaced, and at the same number": replaced(1, 5),
+}
+
+
+@pytest.mark.parametrize("take_over", TAKEOVERS.values(), ids=TAKEOVERS)
+@pytest.mark.parametrize("step", [5, 9])
+def test_a_stale_job_gets_a_conflict_and_commits_and_deletes_nothing(tmp_path, take_over, step):
+    run = save_steps(tmp_path / "run", [1, 5])
+    with Checkpointer(run, keep=Keep(last=1)) as stale:
+        stale.restore()
+        take_over(run)
+        before = disk.image_of(run)
+        assert not tries(stale, step, 5) and not tries(stale, 10, 100)
+        assert disk.image_of(run) == before
+        stale.restore()
+        assert tries(stale, 10, 100)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("take_over", TAKEOVERS.values(), ids=TAKEOVERS)
+def test_a_job_that_goes_stale_during_its_save_leaves_the_new_run_whole(tmp_path, take_over):
+    take_over(undisturbed := save_steps(tmp_path / "undisturbed" / "run", [1, 5]))
+    for number in itertools.count():
+        run = save_steps(tmp_path / str(number) / "run", [1, 5])
+        with Checkpointer(run, keep=Keep(last=2)) as stale:
+            stale.restore()
+
+            def cut_in(run=run):
+                is_committed = 9 in jaxckpt.steps(run)
+                return is_committed or take_over(run)
+
+            with disk.cutting_in(number, cut_in) as results:
+                worked = tries(stale, 9, 100)
+        if results[0]:
+            break
+        assert (worked, versions(run)) == (False, versions(undisturbed)), number
+    assert number > 10
+
+
+def test_a_job_that_is_rewound_after_its_commit_deletes_nothing(tmp_path):
+    def rewind_before_retention(name, arguments, call):
+        if name == "scandir" and arguments[0] == str(step_folder(tmp_path, 1)) and not done:
+            done.append(True)
+            rewound(tmp_path)
+        return call()
+
+    done = []
+    with Checkpointer(save_steps(tmp_path, [1, 5]), keep=Keep(last=1)) as stale:
+        stale.restore()
+        with disk.intercepted(rewind_before_retention, ["scandir"], False), warnings_heard():
+            stale.save(9, state_of(100))
+            stale.wait()
+        assert not tries(stale, 10, 100)
+    assert versions(tmp_path) == {1: 1}
