@@ -39,8 +39,7 @@ setup(
         "ml_collections",
         "numpy>=2",
         "optax",
-        # Sharded saves use parts of Orbax that are not public.
-        "orbax-checkpoint>=0.12.13,<0.13",
+        "orbax-checkpoint>=0.12.13",
         "pillow",
         "pyyaml",
         "tensorstore",

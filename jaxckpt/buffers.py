@@ -1,6 +1,7 @@
 """Host memory laid out for direct I/O and for handing to a device without a copy."""
 
 import contextlib
+import math
 import mmap
 from typing import Any, TypeAlias
 
@@ -51,3 +52,9 @@ def as_bytes(array: Array) -> Bytes:
 def as_array(data: Bytes, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
     """The inverse of `as_bytes`, as a view."""
     return np.ndarray(shape, dtype, data) if data.size else np.zeros(shape, dtype)
+
+
+def new_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Unset values, in memory that a CPU device takes without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    return as_array(allocate(size, alignment=DEVICE_ALIGNMENT), dtype, shape)

@@ -1,6 +1,7 @@
 """The `Checkpointer`: one run's saves and restores, on one host or many."""
 
 import dataclasses
+import functools
 import logging
 import signal
 import time
@@ -14,18 +15,20 @@ from jaxckpt.cluster.schedule import Schedule, SharedSchedule
 from jaxckpt.errors import CorruptError, HostError, Preempted, UnsupportedError
 from jaxckpt.functions import checked_step
 from jaxckpt.policy import Keep, best_rule, check_count, check_secs
+from jaxckpt.restoring.coordinated import restore_together
 from jaxckpt.restoring.options import LoadOptions, Restored
 from jaxckpt.restoring.restore import spans_hosts
-from jaxckpt.restoring.together import restore_together
-from jaxckpt.saving.background import CAN_START_THREADS_AT_EXIT, Background
-from jaxckpt.saving.labels import plain_step
-from jaxckpt.saving.saver import Save, Saver
+from jaxckpt.run.choosing import Choice, Step
+from jaxckpt.run.finding import open_choice, use_sound
+from jaxckpt.run.listing import committed_steps
+from jaxckpt.run.writer import RunWriter
+from jaxckpt.saving.background import Background
+from jaxckpt.saving.describe import Description, Viewpoint, describe_state
+from jaxckpt.saving.labels import Labeller, plain_step
+from jaxckpt.saving.pipeline import Saver
+from jaxckpt.saving.staging import Budget, Staging
 from jaxckpt.storage import Path, StorageName, locate
-from jaxckpt.store.choosing import Choice, Step
-from jaxckpt.store.finding import use_sound
-from jaxckpt.store.listing import committed_steps
-from jaxckpt.store.writer import RunWriter
-from jaxckpt.tree.select import Replicated
+from jaxckpt.tree.patterns import Replicated
 
 logger = logging.getLogger("jaxckpt")
 
@@ -63,6 +66,10 @@ class Checkpointer:
         timeout_secs: How long to wait for another host.
         allow_pickle: Also save classes, functions and unknown leaves, and run them on restore.
         storage: The back end, if not the one that the path implies.
+        staging: Where a save's snapshot is: "host" or "device". "auto" is the host, and the devices
+            for what passes `host_memory`, if they have room.
+        host_memory: The most bytes that a save or restore holds on one host. None allows one copy
+            of the host's share. A save that does not fit returns when the rest does.
     """
 
     def __init__(
@@ -80,6 +87,8 @@ class Checkpointer:
         timeout_secs: float = 600,
         allow_pickle: bool = False,
         storage: StorageName = "auto",
+        staging: Staging = "auto",
+        host_memory: int | None = None,
     ) -> None:
         if every_secs is not None:
             check_secs("every_secs", every_secs, zero_allowed=True)
@@ -88,7 +97,12 @@ class Checkpointer:
         check_secs("timeout_secs", timeout_secs)
         if not isinstance(keep, Keep):
             raise TypeError(f"keep must be a jaxckpt.Keep, such as Keep(last=3), not {keep!r}.")
+        if staging not in ("auto", "host", "device"):
+            raise ValueError(f'staging must be "auto", "host" or "device", not {staging!r}.')
+        if host_memory is not None:
+            check_count("host_memory", host_memory, 1)
         self.cost = Cost()
+        self._host_memory = host_memory = host_memory and int(host_memory)
         self._run = locate(directory, storage)
         self._options = LoadOptions(replicated=replicated, allow_pickle=allow_pickle)
         self._read_only = read_only
@@ -103,11 +117,11 @@ class Checkpointer:
         self._is_due = self._schedule.is_due
         self._writer = RunWriter(self._run, keep)
         self._saver = Saver(
-            self._cluster, self._writer, replicated, gather, allow_pickle, best_rule(keep)
+            self._cluster, self._writer, Budget.within(host_memory), staging, gather
         )
+        self._labeller = Labeller(best_rule(keep))
         self._background = Background(self._schedule.on_failed_write)
         self._has_reported_signal = False
-        self._is_entered = False
         self._is_closed = False
 
     def resume(
@@ -139,7 +153,17 @@ class Checkpointer:
 
         def use(choice: Choice) -> tuple[Restored, str]:
             try:
-                return restore_together(self._cluster, self._run, choice, like, options)
+                opening = functools.partial(
+                    open_choice, self._run, choice, allow_pickle=options.allow_pickle
+                )
+                return restore_together(
+                    self._cluster,
+                    choice.under(self._run),
+                    opening,
+                    like,
+                    options,
+                    self._host_memory,
+                )
             except CorruptError:
                 if choice.step is not None:
                     self._writer.found_damaged(choice.step)
@@ -214,17 +238,25 @@ class Checkpointer:
         self._check_knows_its_hosts()
         self.wait()
         started = time.perf_counter()
-        save = Save(self._saver, overwrite)
-        self._schedule.stopping |= save.agree(step, state, self._watch.received)
+        cluster, options = self._cluster, self._options
+
+        def describe() -> tuple[int, Description]:
+            viewpoint = Viewpoint(cluster.index, 0 if cluster.count > 1 else job_size()[0])
+            return plain_step(step), describe_state(
+                state, options.replicated, options.allow_pickle, viewpoint
+            )
+
+        label = functools.partial(self._labeller.labels, metrics, metadata)
+        agreement = self._saver.agree(describe, label, self._watch.received)
+        self._schedule.stopping |= agreement.is_signalled
         self._schedule.all_have_met()
-        self._background.start(save.snapshot(metrics, metadata))
-        self._schedule.count_from(save.step)
+        pending = self._saver.stage(agreement, overwrite=overwrite)
+        self._background.start(pending.finish)
+        self._schedule.count_from(agreement.step or 0)
         self._schedule.restart_clock()
-        self.cost.saves += save.writes_state
-        self.cost.bytes += save.size
+        self.cost.saves += pending.size is not None
+        self.cost.bytes += pending.size or 0
         self.cost.blocked_secs += time.perf_counter() - started
-        if save.uses_orbax and not (self._is_entered or CAN_START_THREADS_AT_EXIT):
-            self.wait()  # Nothing says that `close` will come, and Orbax needs new threads.
 
     def steps(self) -> list[int]:
         """The finished steps, in order, once the save in flight is done."""
@@ -248,7 +280,7 @@ class Checkpointer:
         """Waits for the save in flight, and frees the snapshot's memory. No save may follow."""
         self._finish_write()
         self._is_closed = True
-        self._saver.buffer.release()
+        self._saver.stager.reuse([])
         self._background.raise_failure()
 
     def preempted(self) -> bool:
@@ -257,7 +289,7 @@ class Checkpointer:
         return self._has_reported_signal
 
     def __enter__(self) -> Self:
-        self._is_entered, self._is_closed = True, False
+        self._is_closed = False
         self._watch.start()
         return self
 

@@ -9,24 +9,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt.errors import CorruptError, StepChangedError
-from jaxckpt.format.reader import Reader
-from jaxckpt.garbage import collection_paused
+from jaxckpt.arrays.kinds import seen_as
+from jaxckpt.arrays.lazy import LazyArray
+from jaxckpt.cluster import job_size
+from jaxckpt.errors import CorruptError, StepChangedError, UnsupportedError
+from jaxckpt.format import names
+from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.gc_pause import collection_paused
 from jaxckpt.policy import check_secs
 from jaxckpt.restoring.options import Arrays, Dtypes, LoadOptions, Restored
 from jaxckpt.restoring.restore import restore, spans_hosts
-from jaxckpt.saving.labels import plain_metadata, plain_step
-from jaxckpt.saving.single import save_single
+from jaxckpt.run.choosing import Choice, Step
+from jaxckpt.run.finding import open_choice, use_checkpoint
+from jaxckpt.run.following import NewSteps
+from jaxckpt.run.listing import committed_steps
+from jaxckpt.saving.describe import Viewpoint, describe_state
+from jaxckpt.saving.destinations import Single
+from jaxckpt.saving.labels import Labels, plain_metadata, plain_step
+from jaxckpt.saving.pipeline import save_alone
 from jaxckpt.storage import Location, Path, StorageName, locate
-from jaxckpt.store.choosing import Choice, Step
-from jaxckpt.store.finding import open_choice, use_checkpoint
-from jaxckpt.store.following import NewSteps
-from jaxckpt.store.listing import committed_steps
-from jaxckpt.tree.arrays import seen_as
+from jaxckpt.transforms.rename import Rename
 from jaxckpt.tree.flatten import named_leaves
-from jaxckpt.tree.rename import Rename
-from jaxckpt.tree.select import Replicated
-from jaxckpt.tree.stored import Opaque, StoredArray
+from jaxckpt.tree.patterns import Replicated
+from jaxckpt.tree.stored import Opaque
 
 logger = logging.getLogger("jaxckpt")
 
@@ -81,14 +86,15 @@ def save(
         one_file: Write one file, or a folder, whatever the name.
     """
     location = locate(path, storage)
-    save_single(
-        location,
-        state,
-        replicated=replicated,
-        metadata=plain_metadata(metadata),
-        overwrite=overwrite,
-        allow_pickle=allow_pickle,
-        one_file=location.name.endswith(".safetensors") if one_file is None else one_file,
+    one_file = location.name.endswith(".safetensors") if one_file is None else one_file
+    if one_file and allow_pickle:
+        raise UnsupportedError("One file cannot hold pickled objects. Save to a folder.")
+    process, hosts = job_size()
+    save_alone(
+        Single(location, overwrite, one_file),
+        lambda: describe_state(state, replicated, allow_pickle, Viewpoint(0, process)),
+        Labels(hosts, {}, plain_metadata(metadata)),
+        names.step_of(location.name),
     )
 
 
@@ -137,7 +143,7 @@ def load(
     return use_checkpoint(
         locate(path, storage),
         checked_step(step),
-        lambda reader: restore(reader, like, options).state,
+        lambda checkpoint: restore(checkpoint, like, options).state,
         allow_pickle=allow_pickle,
         # Only the host with the damaged shard would fall back, and the hosts would differ.
         may_fall_back=lambda: not spans_hosts(like),
@@ -203,10 +209,10 @@ def _follow(
         new = new_steps.look()
         for step, token in reversed(new) if latest_only else new:
             try:
-                with open_choice(run, Choice.of_step(step)) as reader:
-                    if reader.identity != token:
+                with open_choice(run, Choice.of_step(step)) as checkpoint:
+                    if checkpoint.identity != token:
                         break  # Saved anew since the look, and so perhaps were the steps below.
-                    restored: Restored | None = restore(reader, like, options)
+                    restored: Restored | None = restore(checkpoint, like, options)
             except StepChangedError:
                 continue
             except CorruptError as error:
@@ -228,13 +234,15 @@ def _follow(
             time.sleep(min(max(0.02, idle / 10), _LONGEST_PAUSE_SECS, patience - idle))
 
 
-def _describe(reader: Reader) -> Info:
+def _describe(checkpoint: Checkpoint) -> Info:
     with collection_paused():
         leaves = {
             name: LeafInfo(*seen_as(leaf))
-            if isinstance(leaf, StoredArray)
+            if isinstance(leaf, LazyArray)
             else LeafInfo((), np.dtype(object if isinstance(leaf, Opaque) else type(leaf)))
-            for name, leaf in named_leaves(reader.tree)
+            for name, leaf in named_leaves(checkpoint.tree)
             if leaf is not None
         }
-    return Info(reader.step, reader.saved_at, reader.metrics, reader.metadata, leaves)
+    return Info(
+        checkpoint.step, checkpoint.saved_at, checkpoint.metrics, checkpoint.metadata, leaves
+    )

@@ -8,5 +8,5 @@ MAX_LEAVES = 4_000_000
 """Leaves and containers together."""
 MAX_NAME_BYTES = 1 << 30
 """The names of all leaves together. A long key counts once for each leaf below it."""
-MAX_PER_HOST_BYTES = 128 << 20
-"""One host's `PerHost` arrays in a job of several hosts. They travel to host 0 as a message."""
+MAX_FORWARDED_BYTES = 128 << 20
+"""The `PerHost` values of a host that cannot write to the folder. They travel as messages."""

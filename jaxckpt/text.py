@@ -1,6 +1,7 @@
 """Words and numbers for messages, and text as editors save it."""
 
 import codecs
+import re
 
 
 def printable(text: str) -> str:
@@ -20,6 +21,14 @@ def size_text(size: float) -> str:
             break
         size /= 1000
     return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    power = " kmgt".index(found[2] or " ") if found else 0
+    if found and (size := int(float(found[1]) * (1024 if found[3] else 1000) ** power)):
+        return size
+    raise ValueError(f"{text!r} is not a size such as 500MB or 2GiB")
 
 
 def counted(count: int, one: str, several: str = "") -> str:

@@ -60,6 +60,41 @@ def run_all(
     return [results[index] for index in range(len(tasks))]
 
 
+def one_ahead(
+    work: Callable[[Task], Result], tasks: Sequence[Task]
+) -> Generator[Result, None, None]:
+    """Yields `work(task)` in order, and has a thread do the next one meanwhile."""
+    finished: queue.SimpleQueue[tuple[Result] | BaseException] = queue.SimpleQueue()
+
+    def begin(task: Task) -> list[threading.Thread]:
+        def run() -> None:
+            try:
+                finished.put((work(task),))
+            except BaseException as error:
+                finished.put(error)
+
+        if not (started := _start(run, 1)):
+            run()
+        return started
+
+    running = begin(tasks[0]) if tasks else []
+    try:
+        for number in range(1, len(tasks) + 1):
+            outcome = finished.get()
+            if isinstance(outcome, BaseException):
+                raise outcome
+            running = begin(tasks[number]) if number < len(tasks) else running
+            yield outcome[0]
+    finally:
+        for thread in running:
+            thread.join()
+
+
+def threads_within(memory: int | None, each: int, most: int = IO_THREADS) -> int:
+    """How many threads fit into `memory`, if each holds that many bytes. At least one."""
+    return most if memory is None else max(1, min(most, memory // max(each, 1)))
+
+
 def _start(target: Callable[[], None], count: int) -> list[threading.Thread]:
     started = []
     for _ in range(count):

@@ -16,6 +16,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
 )
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -26,3 +27,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def accelerator():
+    from tests.support import as_accelerators
+
+    with as_accelerators():
+        yield
+
+
+@pytest.fixture(params=["in place", "accelerator"])
+def each_kind_of_device(request):
+    if request.param == "accelerator":
+        request.getfixturevalue("accelerator")

@@ -1,7 +1,12 @@
 """Helpers for the tests of the core."""
 
 import contextlib
+import ctypes
+import gc
+import re
 import struct
+from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -78,3 +83,45 @@ def counting_reads():
         yield sizes
     finally:
         local._LocalSource.read_into = original
+
+
+def as_accelerators():
+    """CPU devices then take the accelerators' way: pinned memory, and programs on the device."""
+    from jaxckpt.devices import shardings
+
+    return mock.patch.object(shardings, "is_host_memory", shardings.is_offloaded)
+
+
+def like_real_state(random, shape, dtype, earlier=()):
+    """Random bits, or what real states are full of: zeros, a constant, or a copy of another."""
+    dtype = np.dtype(dtype)
+    twins = [each for each in earlier if (each.shape, each.dtype) == (shape, dtype)]
+    kind = random.choice(["random", "zeros", "constant", "twin"])
+    if kind == "twin" and twins:
+        return twins[random.integers(len(twins))]
+    if kind in ("zeros", "constant"):
+        return np.full(shape, kind == "constant").astype(dtype)
+    return random_bits(random, shape, dtype)
+
+
+def random_bits(random, shape, dtype):
+    """Floats among them are NaN with any payload."""
+    dtype = np.dtype(dtype)
+    most = 2 if dtype.kind == "b" else 1 << min(8, jax.dtypes.itemsize_bits(dtype))
+    data = random.integers(most, size=int(np.prod(shape)) * dtype.itemsize, dtype="u1")
+    return data.view(dtype).reshape(shape)
+
+
+def peak_rise(work):
+    """By how many MiB `work()` raises the peak resident size, and its result."""
+
+    def read(field):
+        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # Else memory that was freed is used again unseen.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = read("VmRSS")
+    result = jax.block_until_ready(work())
+    return (read("VmHWM") - before) / 1024, result

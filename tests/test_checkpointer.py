@@ -20,7 +20,7 @@ from jaxckpt.cluster import schedule
 from jaxckpt.storage.local import LocalLocation
 from tests.support import array_file, assert_same, flip_bit
 
-CORPUS = Path(__file__).parent / "foreign/corpus"
+CORPUS = Path(__file__).parent / "interop/corpus"
 
 
 def state_at(step):

@@ -7,10 +7,9 @@ import re
 from typing import Any
 
 from jaxckpt.cli.terminal import UsageError, note
+from jaxckpt.run.choosing import Step
 from jaxckpt.storage import Location, locate
-from jaxckpt.store.choosing import Step
-
-_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+from jaxckpt.text import parse_size
 
 
 def flag(parser: argparse.ArgumentParser, name: str, **options: Any) -> None:
@@ -101,9 +100,7 @@ def _number(text: str, most: float, expected: str) -> float:
 
 
 def size(text: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
-    if found:
-        value = int(float(found[1]) * (1024 if found[3] else 1000) ** _UNITS[found[2] or ""])
-        if value:
-            return value
-    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB")
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

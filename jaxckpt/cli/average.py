@@ -2,13 +2,13 @@
 
 import argparse
 
-from jaxckpt.averaging import RunningAverage
+from jaxckpt.averaging import Averaged
 from jaxckpt.cli import arguments, export, sources
 from jaxckpt.cli.terminal import Report, UsageError, progress
-from jaxckpt.restoring.options import LoadOptions
+from jaxckpt.run.choosing import Step
 from jaxckpt.storage import Location
-from jaxckpt.store.choosing import Step
 from jaxckpt.text import counted
+from jaxckpt.transforms.average import RunningAverage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,26 +53,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     inputs = _inputs(args)
-    output = export.Export(args, args.output)
-    options = LoadOptions(
-        only=args.only,
-        skip=args.skip,
-        rename=output.rename,
-        dtypes="saved" if args.dtype else "match",
+    output = export.from_flags(args, args.output)
+    running = RunningAverage(
+        args.decay, args.only, args.skip, output.rename, dtypes_may_differ=args.dtype is not None
     )
-    running = RunningAverage(args.decay, options)
     taken, titles = [], []
     with progress("averaging", len(inputs), "") as bar:
         for number, (path, step) in enumerate(inputs, 1):
-            with sources.opened(path, step) as reader:
-                running.add(reader)
-                taken.append(sources.identity(reader))
-                titles.append(f"  {sources.title(reader)}")
+            with sources.opened(path, step) as checkpoint:
+                running.add(checkpoint.tree, checkpoint.location)
+                taken.append(sources.identity(checkpoint))
+                titles.append(f"  {sources.title(checkpoint)}")
                 bar.update()
                 if number == len(inputs):
                     record = {"decay": args.decay, "of": [each["path"] for each in taken]}
-                    mean = running.result(reader, unrounded=args.dtype is not None)
-                    report = output.write(mean, {"average": record})
+                    mean = running.result(checkpoint.tree, unrounded=args.dtype is not None)
+                    report = export.write(output, Averaged(checkpoint, mean), {"average": record})
     kind = "mean" if args.decay is None else f"EMA, with decay {args.decay},"
     lines = [f"The {kind} of {counted(len(taken), 'checkpoint')}:", *titles, *report.lines]
     return Report({"sources": taken, "decay": args.decay} | report.data, lines)

@@ -21,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    with sources.opened(arguments.place(args, args.source), args.step) as reader:
-        report = export.Export(args, args.destination).write(reader)
+    with sources.opened(arguments.place(args, args.source), args.step) as checkpoint:
+        report = export.write(export.from_flags(args, args.destination), checkpoint, {})
     return Report(
-        {"source": sources.identity(reader)} | report.data,
-        [f"Read {sources.title(reader)}.", *report.lines],
+        {"source": sources.identity(checkpoint)} | report.data,
+        [f"Read {sources.title(checkpoint)}.", *report.lines],
     )

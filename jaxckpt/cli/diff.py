@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from jaxckpt.arrays.kinds import summary
+from jaxckpt.arrays.lazy import LazyArray, Request
+from jaxckpt.arrays.streaming import in_parts, streamed
 from jaxckpt.cli import arguments, sources
-from jaxckpt.cli.selection import leaves_in, select
 from jaxckpt.cli.show import value_text
-from jaxckpt.cli.streaming import parts_of, streamed, total_size
+from jaxckpt.cli.statistics import Gap
 from jaxckpt.cli.terminal import FOUND, OK, Report, UsageError, number_text, progress, table
-from jaxckpt.cli.values import Gap
 from jaxckpt.errors import MismatchError
-from jaxckpt.format.reader import Reader, Request
+from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.text import counted
-from jaxckpt.tree.arrays import summary
-from jaxckpt.tree.select import Subtrees, root_of
-from jaxckpt.tree.stored import Opaque, StoredArray
+from jaxckpt.transforms.select import leaves_in, narrowed, not_skipped
+from jaxckpt.tree.patterns import root_of
+from jaxckpt.tree.stored import Opaque
 
 _Pairs = dict[str, tuple[Any, Any]]
 
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> Report:
         sources.opened(arguments.place(args, args.b), steps[1]) as b,
     ):
         pairs = _pairs(a, b, args.only, args.skip)
-        gaps = _gaps(a, b, pairs)
+        gaps = _gaps(pairs)
     compared = (_difference(name, *pair, gaps.get(name), args.atol) for name, pair in pairs.items())
     differences = [each for each in compared if each]
     lines = [f"A: {sources.title(a)}", f"B: {sources.title(b)}", ""]
@@ -83,41 +84,32 @@ def run(args: argparse.Namespace) -> Report:
     return Report(data, lines, FOUND if differences else OK)
 
 
-def _pairs(a: Reader, b: Reader, only: str | None, skip: list[str]) -> _Pairs:
+def _pairs(a: Checkpoint, b: Checkpoint, only: str | None, skip: list[str]) -> _Pairs:
     """Each name with its leaf in A and in B, or None."""
     sides = []
-    for reader in (a, b):
+    for checkpoint in (a, b):
         try:
-            sides.append(leaves_in(select(reader.tree, only, ()), only))
+            sides.append(leaves_in(narrowed(checkpoint.tree, only), only))
         except MismatchError as error:
-            raise UsageError(f"{reader.location}: {error}") from error
-    skipped = Subtrees("skip", skip, root_of(only))
-    names = [name for name in sides[0] | sides[1] if name not in skipped]
-    if skipped.unused:
-        raise UsageError(f"--skip {min(skipped.unused)!r} matches nothing.")
-    if skip and not names:
-        raise UsageError("--skip leaves nothing.")
+            raise UsageError(f"{checkpoint.location}: {error}") from error
+    names = not_skipped(list(sides[0] | sides[1]), skip, root_of(only))
     return {name: (sides[0].get(name), sides[1].get(name)) for name in names}
 
 
-def _gaps(a: Reader, b: Reader, pairs: _Pairs) -> dict[str, Gap]:
+def _gaps(pairs: _Pairs) -> dict[str, Gap]:
     """For the arrays whose shapes agree."""
     gaps, owners, requests_a, requests_b = {}, [], [], []
     for name, (one, other) in pairs.items():
-        if (
-            isinstance(one, StoredArray)
-            and isinstance(other, StoredArray)
-            and one.shape == other.shape
-        ):
+        if isinstance(one, LazyArray) and isinstance(other, LazyArray) and one.shape == other.shape:
             gaps[name] = Gap()
-            for part in parts_of(a, one) if b.reads_rows_cheaply(Request(other)) else [None]:
+            for _, part in in_parts(Request(one)) if other.reads_parts else [Request(one)]:
                 owners.append(gaps[name])
                 requests_a.append(Request(one, part))
                 requests_b.append(Request(other, part))
     with (
-        progress("comparing", total_size(pairs[name][0] for name in gaps)) as bar,
-        streamed(a, requests_a, bar) as parts_a,
-        streamed(b, requests_b) as parts_b,
+        progress("comparing", sum(each.nbytes for each in requests_a)) as bar,
+        streamed(requests_a, bar.update) as parts_a,
+        streamed(requests_b) as parts_b,
     ):
         for gap, *parts in zip(owners, parts_a, parts_b, strict=True):
             gap.add(*parts)
@@ -129,11 +121,13 @@ def _difference(
 ) -> dict[str, Any] | None:
     if one is None or other is None:
         kind = "only_in_b" if one is None else "only_in_a"
-    elif type(one) is not type(other):
+    elif type(one) is not type(other) and not (
+        isinstance(one, LazyArray) and isinstance(other, LazyArray)
+    ):
         kind = "type"
-    elif isinstance(one, StoredArray) and one.shape != other.shape:
+    elif isinstance(one, LazyArray) and one.shape != other.shape:
         kind = "shape"
-    elif isinstance(one, StoredArray) and summary(one) != summary(other):
+    elif isinstance(one, LazyArray) and summary(one) != summary(other):
         kind = "dtype"
     else:
         kind, gap = "values", gap or _scalar_gap(one, other)
@@ -162,7 +156,7 @@ def _scalar_gap(one: Any, other: Any) -> Gap:
 
 
 def _sketch(leaf: Any) -> str | None:
-    if isinstance(leaf, StoredArray):
+    if isinstance(leaf, LazyArray):
         return summary(leaf)
     if isinstance(leaf, Opaque):
         return f"pickled {leaf.description}"

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxckpt.arrays.lazy import LazyArray, Request
+from jaxckpt.arrays.streaming import streamed
 from jaxckpt.buffers import Array
-from jaxckpt.cli import arguments, to_safetensors
-from jaxckpt.cli.streaming import streamed
+from jaxckpt.cli import arguments
 from jaxckpt.cli.terminal import Report, UsageError, note, progress
 from jaxckpt.errors import MismatchError, NotFoundError
-from jaxckpt.format.reader import Reader, Request
+from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.interop import safetensors_export
+from jaxckpt.run.finding import open_exactly
 from jaxckpt.storage import Location
-from jaxckpt.store.finding import open_exactly
 from jaxckpt.text import counted, listing
-from jaxckpt.tree.stored import StoredArray
 
 _FOLDER = re.compile(r"epoch=([0-9]+)-step=([0-9]+)\.ckpt")
 _MODEL_STATES = "mp_rank_00_model_states.pt"
@@ -43,10 +44,10 @@ def run(args: argparse.Namespace) -> Report:
     written = []
     with progress("averaging", len(checkpoints), "") as bar:
         for name, file in checkpoints.items():
-            with open_exactly(file, None) as reader:
-                _update(ema, reader, args.gamma)
+            with open_exactly(file, None) as checkpoint:
+                _update(ema, checkpoint, args.gamma)
             written.append(folder / f"{name.removesuffix('.ckpt')}-ema.safetensors")
-            to_safetensors.write_arrays(ema, written[-1], {"format": "pt"})
+            safetensors_export.write_arrays(ema, written[-1], {"format": "pt"})
             bar.update()
     lines = [
         f"The EMA of {counted(len(ema), 'tensor')} with gamma {args.gamma}, after each checkpoint:"
@@ -69,8 +70,8 @@ def _checkpoints(folder: Location) -> dict[str, Location]:
     return files
 
 
-def _update(ema: dict[str, Array], reader: Reader, gamma: float) -> None:
-    weights = _trainable(reader)
+def _update(ema: dict[str, Array], checkpoint: Checkpoint, gamma: float) -> None:
+    weights = _trainable(checkpoint)
     differing = [
         name
         for name in {**ema, **weights}
@@ -78,10 +79,10 @@ def _update(ema: dict[str, Array], reader: Reader, gamma: float) -> None:
     ]
     if ema and differing:
         raise MismatchError(
-            f"{reader.location} differs from the checkpoints before it in the names or shapes of "
-            f"its trainable weights: {listing(differing)}."
+            f"{checkpoint.location} differs from the checkpoints before it in the names or shapes "
+            f"of its trainable weights: {listing(differing)}."
         )
-    with streamed(reader, [Request(array) for array in weights.values()]) as arriving:
+    with streamed([Request(array) for array in weights.values()]) as arriving:
         for name, stored in zip(weights, arriving, strict=True):
             values = stored.astype(np.float32, copy=False)
             if name in ema:  # Each operation in float32, which gives the same bits as PyTorch.
@@ -91,12 +92,12 @@ def _update(ema: dict[str, Array], reader: Reader, gamma: float) -> None:
                 ema[name] = values
 
 
-def _trainable(reader: Reader) -> dict[str, StoredArray]:
-    weights: Any = reader.tree
+def _trainable(checkpoint: Checkpoint) -> dict[str, LazyArray]:
+    weights: Any = checkpoint.tree
     names = weights.get("trainable_param_names") if isinstance(weights, dict) else None
     if not isinstance(names, list | tuple | dict):
         raise UsageError(
-            f"{reader.location} has no trainable_param_names. To average all its weights, use "
+            f"{checkpoint.location} has no trainable_param_names. To average all its weights, use "
             "`jaxckpt average --decay`."
         )
     for key in ("module", "state_dict"):
@@ -105,19 +106,20 @@ def _trainable(reader: Reader) -> dict[str, StoredArray]:
     wanted, found = set(map(str, names)), {}
     for key, array in weights.items():
         name = str(key).removeprefix("_forward_module.").removeprefix("unet.")
-        if name in wanted and isinstance(array, StoredArray):
+        if name in wanted and isinstance(array, LazyArray):
             if name in found:
                 raise UsageError(
-                    f"Without their prefixes, two weights in {reader.location} are named {name!r}."
+                    f"Without their prefixes, two weights in {checkpoint.location} are named "
+                    f"{name!r}."
                 )
             found[name] = array
     if not found:
         raise UsageError(
-            f"None of the trainable_param_names of {reader.location} is among its weights."
+            f"None of the trainable_param_names of {checkpoint.location} is among its weights."
         )
     if missing := sorted(wanted - set(found)):
         note(
-            f"Named as trainable, but not among the weights of {reader.location}: "
+            f"Named as trainable, but not among the weights of {checkpoint.location}: "
             f"{listing(missing)}."
         )
     return found

@@ -10,10 +10,10 @@ from jaxckpt.cli.terminal import FOUND, OK, Report, age_text, note, number_text,
 from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
 from jaxckpt.format.names import MANIFEST
 from jaxckpt.policy import BestRule, StepSummary, best_first
+from jaxckpt.run import listing
+from jaxckpt.run.choosing import Choice
+from jaxckpt.run.finding import open_choice
 from jaxckpt.storage import Location
-from jaxckpt.store import listing
-from jaxckpt.store.choosing import Choice
-from jaxckpt.store.finding import open_choice
 from jaxckpt.text import counted, size_text
 from jaxckpt.threads import run_all
 
@@ -73,19 +73,20 @@ def _describe(folder: Location, choice: Choice) -> tuple[dict[str, Any], BestRul
             manifest = listing.manifest_of(folder, choice.step)
             rule = manifest.best
             step.update(format="jaxckpt", saved_at=manifest.saved_at, metrics=manifest.metrics)
-            if not manifest.sharded:
-                sizes = [file.size for file in manifest.files.values()]
-                step["bytes"] = sum(sizes) + ((location / MANIFEST).size() or 0)
+            if manifest.payload_size is not None:
+                step["bytes"] = manifest.payload_size + ((location / MANIFEST).size() or 0)
         else:
-            with open_choice(folder, choice) as reader:
-                step.update(step=reader.step, format=reader.format_name, metrics=reader.metrics)
-                step["saved_at"] = reader.saved_at or _changed_at(location)
+            with open_choice(folder, choice) as checkpoint:
+                step.update(
+                    step=checkpoint.step, format=checkpoint.format_name, metrics=checkpoint.metrics
+                )
+                step["saved_at"] = checkpoint.saved_at or _changed_at(location)
     except NotFoundError:
         return None
     except (CorruptError, UnsupportedError) as error:
         step["status"] = "damaged" if isinstance(error, CorruptError) else "unreadable"
         step["error"] = str(error)
-    step["bytes"] = step["bytes"] or sources.stored_size(location)
+    step["bytes"] = step["bytes"] or location.stored_size()
     return step, rule
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import re
 from typing import NamedTuple
 
 from jaxckpt.cli import arguments, sources
@@ -12,9 +13,10 @@ from jaxckpt.format import names, removal
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.limits import MAX_MANIFEST_BYTES
 from jaxckpt.policy import Keep, steps_to_keep
+from jaxckpt.run import listing
 from jaxckpt.storage import Entry, Location
-from jaxckpt.store import listing
 from jaxckpt.text import size_text
+from jaxckpt.threads import run_all
 
 
 class _Waste(NamedTuple):
@@ -111,14 +113,18 @@ def run(args: argparse.Namespace) -> Report:
 
 def _size(run: Location, waste: _Waste) -> int:
     folder = listing.step_location(run, waste.step)
-    return sum(sources.stored_size(folder / entry.name) for entry in waste.entries)
+    return sum(
+        run_all(
+            lambda each: (folder / each.name).stored_size(), waste.entries, run.requests_at_once
+        )
+    )
 
 
 def _check_newest(run: Location) -> None:
     """Older steps, and those set aside, may be all that is left of the run."""
     try:
-        with sources.opened(run, sources.own_steps(run)[-1]) as reader:
-            sources.read_every_byte(reader)
+        with sources.opened(run, sources.own_steps(run)[-1]) as checkpoint:
+            sources.read_every_byte(checkpoint)
     except CorruptError as error:
         raise CorruptError(
             f"Nothing was deleted, as the newest step is not sound. {error}\nFirst rewind the run "
@@ -144,7 +150,7 @@ def _plan(run: Location, args: argparse.Namespace) -> tuple[list[_Waste], list[i
             continue  # There is no telling which of its files it needs.
         if entry.is_link:
             continue
-        needed = manifest.payload() if manifest else set()
+        needed = manifest.payload if manifest else frozenset()
         spare = [
             each for each in entries if names.is_payload(each.name) and each.name not in needed
         ]
@@ -159,7 +165,7 @@ def _plan(run: Location, args: argparse.Namespace) -> tuple[list[_Waste], list[i
             plan.append(_Waste(step, " and ".join(sorted(reasons)), (*spare, *aside)))
     for step in _unwanted(finished, args):
         if finished[step].step == step and not folders[step].is_link:
-            needed = finished[step].payload() | {names.MANIFEST}
+            needed = finished[step].payload | {names.MANIFEST}
             entries = sorted(listing.step_location(run, step).entries())
             plan.append(
                 _Waste(step, "not kept", tuple(each for each in entries if each.name in needed))
@@ -173,7 +179,8 @@ def _tokens_in(folder: Location, manifests: list[Entry]) -> set[str]:
     for entry in manifests:
         with contextlib.suppress(NotFoundError):
             text = (folder / entry.name).read_bytes(MAX_MANIFEST_BYTES).decode(errors="replace")
-            for kind in (names.ARRAYS, names.OBJECTS, names.SHARDED):
+            tokens.update(re.findall(rf'"token":"({names.TOKEN.pattern})"', text[:200]))
+            for kind in (names.ARRAYS, names.OBJECTS, names.SHARDED):  # Format 1 names its files.
                 tokens.update(names.TOKEN.findall(" ".join(kind.findall(text))))
     return tokens
 

@@ -6,7 +6,7 @@ from jaxckpt.cli import arguments, sources
 from jaxckpt.cli.terminal import Report, confirmed
 from jaxckpt.errors import ConflictError
 from jaxckpt.policy import Keep
-from jaxckpt.store.writer import RunWriter, steps_after
+from jaxckpt.run.writer import RunWriter, steps_after
 from jaxckpt.text import counted
 
 
@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Report:
     folder = arguments.place(args, args.directory)
     sources.own_steps(folder)
-    with sources.opened(folder, args.step) as reader:
-        sources.read_every_byte(reader)
-    step = reader.step
+    with sources.opened(folder, args.step) as checkpoint:
+        sources.read_every_byte(checkpoint)
+    step = checkpoint.step
     assert step is not None
     later = steps_after(folder, step)
     data = {"path": str(folder), "step": step, "set_aside": later, "done": False}

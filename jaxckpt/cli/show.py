@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxckpt.arrays.dtypes import holds_numbers
+from jaxckpt.arrays.kinds import seen_as
+from jaxckpt.arrays.lazy import LazyArray
+from jaxckpt.arrays.streaming import parts_of, streamed
 from jaxckpt.cli import arguments, sources
-from jaxckpt.cli.selection import leaves_in, select
-from jaxckpt.cli.streaming import requests_for, streamed, total_size
+from jaxckpt.cli.statistics import Stats
 from jaxckpt.cli.terminal import Report, number_text, plain, progress, table
-from jaxckpt.cli.values import Stats
-from jaxckpt.format.reader import Reader
 from jaxckpt.text import counted, size_text
-from jaxckpt.tree.arrays import seen_as
-from jaxckpt.tree.dtypes import holds_numbers
-from jaxckpt.tree.stored import Opaque, StoredArray
+from jaxckpt.transforms.select import leaves_in, selected
+from jaxckpt.tree.stored import Opaque
 
 _LONGEST_VALUE = 60
 _LONGEST_METADATA = 300
@@ -38,20 +38,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    with sources.opened(arguments.place(args, args.path), args.step) as reader:
-        leaves = leaves_in(select(reader.tree, args.only, args.skip), args.only)
-        stats = _stats(reader, leaves) if args.stats else {}
+    with sources.opened(arguments.place(args, args.path), args.step) as checkpoint:
+        leaves = leaves_in(selected(checkpoint.tree, args.only, args.skip), args.only)
+        stats = _stats(leaves) if args.stats else {}
     rows = [_describe(name, leaf) | stats.get(name, {}) for name, leaf in leaves.items()]
-    arrays = [leaf for leaf in leaves.values() if isinstance(leaf, StoredArray)]
-    size, values = total_size(arrays), sum(math.prod(seen_as(each)[0]) for each in arrays)
-    lines = [sources.title(reader)]
-    if reader.metrics:
+    arrays = [leaf for leaf in leaves.values() if isinstance(leaf, LazyArray)]
+    size, values = (
+        sum(each.nbytes for each in arrays),
+        sum(math.prod(seen_as(each)[0]) for each in arrays),
+    )
+    lines = [sources.title(checkpoint)]
+    if checkpoint.metrics:
         lines.append(
             "metrics: "
-            + ", ".join(f"{name}={number_text(value)}" for name, value in reader.metrics.items())
+            + ", ".join(
+                f"{name}={number_text(value)}" for name, value in checkpoint.metrics.items()
+            )
         )
-    if reader.metadata:
-        text = json.dumps(plain(reader.metadata), ensure_ascii=False)
+    if checkpoint.metadata:
+        text = json.dumps(plain(checkpoint.metadata), ensure_ascii=False)
         lines.append(f"metadata: {_shortened(text, _LONGEST_METADATA)}")
     lines += ["", *_table(rows, args.stats), ""]
     lines.append(
@@ -61,12 +66,16 @@ def run(args: argparse.Namespace) -> Report:
     if args.stats:
         nan, inf = (sum(each[kind] for each in stats.values()) for kind in ("nan", "inf"))
         lines.append(f"{nan:,} NaN, {inf:,} infinite")
-    about = {"saved_at": reader.saved_at, "metrics": reader.metrics, "metadata": reader.metadata}
-    return Report(sources.identity(reader) | about | {"bytes": size, "leaves": rows}, lines)
+    about = {
+        "saved_at": checkpoint.saved_at,
+        "metrics": checkpoint.metrics,
+        "metadata": checkpoint.metadata,
+    }
+    return Report(sources.identity(checkpoint) | about | {"bytes": size, "leaves": rows}, lines)
 
 
 def _describe(name: str, leaf: Any) -> dict[str, Any]:
-    if isinstance(leaf, StoredArray):
+    if isinstance(leaf, LazyArray):
         shape, dtype = seen_as(leaf)
         return {"name": name, "shape": shape, "dtype": str(dtype), "bytes": leaf.nbytes}
     if isinstance(leaf, Opaque):
@@ -74,15 +83,15 @@ def _describe(name: str, leaf: Any) -> dict[str, Any]:
     return {"name": name, "shape": (), "dtype": type(leaf).__name__, "value": leaf}
 
 
-def _stats(reader: Reader, leaves: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _stats(leaves: dict[str, Any]) -> dict[str, dict[str, Any]]:
     names = {
         leaf: name
         for name, leaf in leaves.items()
-        if isinstance(leaf, StoredArray) and holds_numbers(leaf.dtype) and not leaf.key_impl
+        if isinstance(leaf, LazyArray) and holds_numbers(leaf.dtype) and not leaf.key_impl
     }
     stats = {name: Stats() for name in names.values()}
-    requests = requests_for(reader, names)
-    with progress("reading", total_size(names)) as bar, streamed(reader, requests, bar) as parts:
+    requests, size = parts_of(names), sum(each.nbytes for each in names)
+    with progress("reading", size) as bar, streamed(requests, bar.update) as parts:
         for request, part in zip(requests, parts, strict=True):
             stats[names[request.array]].add(part)
     for name, leaf in leaves.items():

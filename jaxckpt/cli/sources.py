@@ -1,25 +1,28 @@
 """Finds and opens the checkpoints that a command is given."""
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from jaxckpt.cli.streaming import arrays_in, requests_for, streamed, total_size
+from jaxckpt.arrays.lazy import LazyArray
+from jaxckpt.arrays.streaming import parts_of, streamed
 from jaxckpt.cli.terminal import progress
 from jaxckpt.errors import CorruptError, NotFoundError
-from jaxckpt.format.reader import Reader
+from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.run import listing
+from jaxckpt.run.choosing import ITSELF, Choice, Step, all_choices
+from jaxckpt.run.finding import open_choice, open_exactly
 from jaxckpt.storage import Location
-from jaxckpt.store import listing
-from jaxckpt.store.choosing import ITSELF, Choice, Step, all_choices
-from jaxckpt.store.finding import open_choice, open_exactly
+from jaxckpt.transforms.select import leaves_in
 
 
 @contextlib.contextmanager
-def opened(path: Location, step: Step) -> Iterator[Reader]:
+def opened(path: Location, step: Step) -> Iterator[Checkpoint]:
     """One checkpoint. If that is a run's newest step and it is damaged, no older one stands in."""
     try:
-        with open_exactly(path, step) as reader:
-            yield reader
+        with open_exactly(path, step) as checkpoint:
+            yield checkpoint
     except CorruptError as error:
         if step is None and str(path) in str(error) and len(listing.committed_steps(path)) > 1:
             raise CorruptError(
@@ -42,29 +45,27 @@ def own_steps(run: Location) -> list[int]:
     return steps
 
 
-def read_every_byte(reader: Reader) -> int:
+def read_every_byte(checkpoint: Checkpoint) -> int:
     """Raises if any is damaged. Returns the size of the arrays."""
-    arrays = arrays_in(reader.tree).values()
+    arrays = [leaf for leaf in leaves_in(checkpoint.tree).values() if isinstance(leaf, LazyArray)]
+    size, requests = sum(array.nbytes for array in arrays), parts_of(arrays)
     with (
-        progress(f"checking {reader.location.name}", total_size(arrays)) as bar,
-        streamed(reader, requests_for(reader, arrays), bar) as parts,
+        progress(f"checking {checkpoint.location.name}", size) as bar,
+        streamed(requests, bar.update) as parts,
     ):
-        size = sum(part.nbytes for part in parts)
-    reader.verify_rest()
+        collections.deque(parts, 0)
+    checkpoint.verify_rest()
     return size
 
 
-def stored_size(location: Location) -> int:
-    """Of a file, or of all the files in a folder."""
-    return location.size() or sum(
-        stored_size(location / entry.name) for entry in location.entries() if not entry.is_link
-    )
+def identity(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {
+        "path": str(checkpoint.location),
+        "format": checkpoint.format_name,
+        "step": checkpoint.step,
+    }
 
 
-def identity(reader: Reader) -> dict[str, Any]:
-    return {"path": str(reader.location), "format": reader.format_name, "step": reader.step}
-
-
-def title(reader: Reader) -> str:
-    step = "" if reader.step is None else f", step {reader.step}"
-    return f"{reader.location} ({reader.format_name}{step})"
+def title(checkpoint: Checkpoint) -> str:
+    step = "" if checkpoint.step is None else f", step {checkpoint.step}"
+    return f"{checkpoint.location} ({checkpoint.format_name}{step})"

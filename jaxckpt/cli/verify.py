@@ -12,10 +12,10 @@ from jaxckpt.errors import (
     StorageError,
     UnsupportedError,
 )
+from jaxckpt.run import listing
+from jaxckpt.run.choosing import Choice, choose
+from jaxckpt.run.finding import open_choice
 from jaxckpt.storage import Location
-from jaxckpt.store import listing
-from jaxckpt.store.choosing import Choice, choose
-from jaxckpt.store.finding import open_choice
 from jaxckpt.text import counted, size_text
 
 _TRIES = 3
@@ -79,9 +79,9 @@ def _check(path: Location, choice: Choice) -> dict[str, Any]:
     }
     for _ in range(_TRIES):
         try:
-            with open_choice(path, choice) as reader:
-                result.update(step=reader.step, format=reader.format_name)
-                return result | {"bytes": sources.read_every_byte(reader), "status": "ok"}
+            with open_choice(path, choice) as checkpoint:
+                result.update(step=checkpoint.step, format=checkpoint.format_name)
+                return result | {"bytes": sources.read_every_byte(checkpoint), "status": "ok"}
         except StepChangedError:  # A running job pruned it, or saved it anew.
             continue
         except CorruptError as error:

@@ -111,6 +111,13 @@ class Cluster:
                 next_log += _LOG_EVERY_SECS
                 logger.warning("Still waiting for %s to %s.", name_hosts(absent()), topic)
 
+    def expect(self, key: str, host: int, topic: str) -> bytes:
+        """Waits for one host's message, outside any round."""
+        value = self.wait_for(key, time.monotonic() + self.timeout_secs, lambda: [host], topic)
+        if value is None:
+            raise self.give_up(self.stalled([host], topic))
+        return value
+
     def give_up(self, message: str) -> HostError:
         """From now on every round fails at once: the hosts may no longer be in step."""
         self._lost = HostError(message)

@@ -107,9 +107,5 @@ class SharedSchedule(Schedule):
         return due, calls
 
     def _hear_verdict(self, key: str) -> tuple[bool, int]:
-        deadline = monotonic() + self._cluster.timeout_secs
-        verdict = self._cluster.wait_for(key, deadline, lambda: [0], self._TOPIC)
-        if verdict is None:
-            raise self._cluster.give_up(self._cluster.stalled([0], self._TOPIC))
-        due, calls = map(int, verdict.split())
+        due, calls = map(int, self._cluster.expect(key, 0, self._TOPIC).split())
         return bool(due), calls

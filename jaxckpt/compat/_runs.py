@@ -10,8 +10,8 @@ import numpy as np
 
 import jaxckpt
 from jaxckpt.format.names import MANIFEST
+from jaxckpt.run.listing import step_location
 from jaxckpt.storage import Location
-from jaxckpt.store.listing import step_location
 
 logger = logging.getLogger("jaxckpt")
 

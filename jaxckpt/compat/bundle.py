@@ -21,8 +21,8 @@ from jaxckpt.compat._utilities import (
     pad_sequence,
     set_seed,
 )
+from jaxckpt.run.listing import step_location
 from jaxckpt.storage import Location, Path, locate
-from jaxckpt.store.listing import step_location
 
 __all__ = [
     "count_parameters",

@@ -4,15 +4,12 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxckpt.buffers import MIB, Bytes, as_bytes
-from jaxckpt.devices.fetch import regions_held
+from jaxckpt.devices import programs, shardings
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.tree import regions
-from jaxckpt.tree.dtypes import is_small
 
 _BROADCAST_SIZE = 16 * MIB
 
@@ -24,62 +21,48 @@ def broadcast(data: Bytes) -> None:
         # The broadcast is a sum with zeros, exact only for integers. Few sizes mean few compiles.
         words = np.zeros(max(1 << 14, 1 << (part.size - 1).bit_length()) // 4, np.uint32)
         as_bytes(words)[: part.size] = part
-        received = np.asarray(multihost_utils.broadcast_one_to_all(words))
+        with programs.apart_from_the_callers():
+            received = np.asarray(multihost_utils.broadcast_one_to_all(words))
         part[:] = as_bytes(received)[: part.size]
 
 
-def as_uint8(array: jax.Array) -> jax.Array:
-    """An array of a small dtype as NumPy holds it, a byte for each value. It runs no collective."""
-    shards = [
-        jax.device_put(np.asarray(shard.data).view(np.uint8), shard.device)
-        for shard in array.addressable_shards
-    ]
-    return jax.make_array_from_single_device_arrays(
-        array.shape, array.sharding, shards, dtype=np.uint8
-    )
-
-
-def replicate(array: jax.Array) -> jax.Array:
-    """The whole array on each of its devices. Small dtypes come as uint8: XLA garbles some."""
+def gathered(array: jax.Array) -> jax.Array:
+    """The whole array on each of its devices, as its carrier."""
     sharding = array.sharding
     if not isinstance(sharding, jax.NamedSharding):
         raise UnsupportedError(f"gather=True cannot gather an array on {sharding}.")
-    return reshard(
-        as_uint8(array) if is_small(array.dtype) else array,
-        jax.NamedSharding(sharding.mesh, jax.P()),
-    )
+    with programs.apart_from_the_callers():
+        if shardings.is_offloaded(sharding):
+            array = jax.device_put(array, sharding.with_memory_kind("device"))
+        if programs.carrier_of(array.dtype) != array.dtype:
+            array = programs.as_carrier(array)
+    return resharded(array, array.shape, jax.NamedSharding(sharding.mesh, jax.P()))
 
 
-def reshard(array: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
-    # XLA widens 16-bit floats to move them, which changes NaN payloads. So they go as integers,
-    # cast in programs of their own, as within one it would cancel the two casts.
-    dtype = array.dtype
-    as_integers = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 2
-    if as_integers:
-        array = jax.lax.bitcast_convert_type(array, np.uint16)
-    with jax.set_mesh(sharding.mesh):  # type: ignore[arg-type]
-        moved: jax.Array = jax.jit(_unchanged, out_shardings=sharding)(array)
-    return jax.lax.bitcast_convert_type(moved, dtype) if as_integers else moved
+def resharded(array: jax.Array, shape: tuple[int, ...], sharding: Any) -> jax.Array:
+    """The first `shape` of a carrier, under another sharding of the same devices."""
+    source: Any = array.sharding
+    with programs.apart_from_the_callers():
+        moved = _mover(shape, _left_to_xla(sharding))(as_sharded(array, _left_to_xla(source)))
+    return as_sharded(jax.block_until_ready(moved), sharding)
 
 
 @functools.lru_cache(maxsize=1024)
-def by_rows(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> jax.NamedSharding | None:
-    """A sharding of the first axis on the same mesh, if it lets hosts read far fewer rows."""
-    if (
-        not isinstance(sharding, jax.NamedSharding)
-        or len(shape) < 2
-        or shape[0] % sharding.num_devices
-    ):
-        return None
-    if sharding.memory_kind not in (None, "device"):
-        return None
-    devices: Any = sharding.device_set
-    first = regions_held(sharding, shape, min(device.process_index for device in devices))
-    rows = sum(stop - start for start, stop in {region[0] for region in first})
-    if rows * np.prod(shape[1:]) < 1.25 * sum(map(regions.volume, first)):
-        return None
-    return jax.NamedSharding(sharding.mesh, jax.P(sharding.mesh.axis_names))
+def _mover(shape: tuple[int, ...], sharding: jax.NamedSharding) -> Any:
+    return jax.jit(
+        lambda array: jax.lax.slice(array, (0,) * len(shape), shape), out_shardings=sharding
+    )
 
 
-def _unchanged(array: jax.Array) -> jax.Array:
-    return array
+def _left_to_xla(sharding: Any) -> jax.NamedSharding:
+    """The same sharding with no explicit axes, between which JAX refuses to move by itself."""
+    mesh = jax.sharding.Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+    return jax.NamedSharding(mesh, jax.P(*sharding.spec))
+
+
+def as_sharded(array: jax.Array, sharding: Any) -> jax.Array:
+    """The same buffers, under a sharding that only says the same in other words."""
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(
+        array.shape, sharding, shards, dtype=array.dtype
+    )

@@ -6,37 +6,33 @@ import jax
 import numpy as np
 
 from jaxckpt.buffers import Array
+from jaxckpt.devices.programs import apart_from_the_callers
 
 
-def weakly_typed(array: jax.Array) -> jax.Array:
-    """The same values with `weak_type` set. Without it, a jitted step would compile again."""
-    from jax._src.lax.lax import _convert_element_type
-
-    weak: jax.Array = _convert_element_type(array, array.dtype, weak_type=True)
-    return weak
+def weakly_typed(array: Any) -> jax.Array:
+    """The same buffers with `weak_type` set. Without it, a jitted step would compile again."""
+    shards = [shard.data for shard in array.addressable_shards]
+    weak = array.aval.update(weak_type=True)
+    return type(array)(weak, array.sharding, shards, committed=array.committed, _skip_checks=True)  # type: ignore[no-any-return]
 
 
 class UncommittedPut:
-    """`jax.device_put(values)`, at a quarter of its cost for each small array."""
+    """`jax.device_put(values)` with that default device, at a quarter of its cost."""
 
     def __init__(self) -> None:
-        self._put: Any = None
-        self._sharding: Any = None
-        self._devices: list[Any] = []
-        self._avals: dict[tuple[tuple[int, ...], np.dtype[Any]], Any] = {}
+        self._put: Any = getattr(
+            getattr(jax._src.interpreters, "pxla", None), "batched_device_put", None
+        )
+        self._known: dict[tuple[tuple[int, ...], np.dtype[Any], Any], tuple[Any, Any, Any]] = {}
 
-    def __call__(self, values: Array) -> jax.Array:
-        aval = self._avals.get((values.shape, values.dtype))
-        if aval is not None and self._put is not None:
+    def __call__(self, values: Array, device: Any) -> jax.Array:
+        key = values.shape, values.dtype, device
+        if self._put is not None and (known := self._known.get(key)):
             try:
-                return self._put(aval, self._sharding, [values], self._devices, False)  # type: ignore[no-any-return]
+                return self._put(known[0], known[1], [values], known[2], False)  # type: ignore[no-any-return]
             except TypeError:  # A later JAX may change the private call. The public one remains.
                 self._put = None
-        array: Any = jax.device_put(values)
-        if not self._avals:
-            self._put = getattr(
-                getattr(jax._src.interpreters, "pxla", None), "batched_device_put", None
-            )
-            self._sharding, self._devices = array.sharding, list(array.devices())
-        self._avals[values.shape, values.dtype] = array.aval
+        with apart_from_the_callers(device):
+            array: Any = jax.device_put(values)
+        self._known[key] = array.aval, array.sharding, list(array.devices())
         return array  # type: ignore[no-any-return]

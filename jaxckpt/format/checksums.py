@@ -1,13 +1,23 @@
-"""xxh3-128, one checksum for each block of an array."""
+"""xxh3-128, one checksum for each block of a chunk."""
 
+import collections
+import contextlib
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import xxhash
 
+from jaxckpt.arrays.streaming import BATCH_SIZE, Content, bytes_in_order
 from jaxckpt.buffers import MIB, Bytes
 
-BLOCK_SIZE = 4 * MIB
+LARGEST_BLOCK = 4 * MIB
+_SMALLEST_BLOCK = 128 << 10
 _WORTH_RELEASING_THE_GIL = 1 << 16
+
+
+def block_size_for(chunk_size: int) -> int:
+    """About a sixteenth, so that a host which needs a part of a chunk reads little more."""
+    return min(LARGEST_BLOCK, max(_SMALLEST_BLOCK, 1 << chunk_size.bit_length() >> 5))
 
 
 def checksum(data: Any) -> str:
@@ -18,30 +28,52 @@ def checksum(data: Any) -> str:
     return hasher.hexdigest()
 
 
-class BlockChecksums:
-    """Hashes a stream of chunks, whatever their sizes."""
+class _BlockChecksums:
+    """Hashes `size` bytes as they go by, in runs of any length."""
 
-    def __init__(self, block_size: int = BLOCK_SIZE) -> None:
-        self._block_size = block_size
-        self._done: list[str] = []
-        self._hasher = xxhash.xxh3_128()
+    __slots__ = ("_block", "_filled", "_hasher", "_left", "done")
+
+    def __init__(self, block: int, size: int) -> None:
+        self.done: list[str] = []
+        self._block = block
+        self._left = size
         self._filled = 0
+        self._hasher: Any = None
 
-    def add(self, chunk: Bytes) -> None:
-        while chunk.size:
-            taken = min(chunk.size, self._block_size - self._filled)
-            self._hasher.update(chunk[:taken].data)
-            self._filled += taken
-            chunk = chunk[taken:]
-            if self._filled == self._block_size:
-                self._end_block()
+    def add(self, run: Bytes) -> None:
+        while run.size:
+            wanted = min(self._block - self._filled, self._left)
+            part, run = run[:wanted], run[wanted:]
+            self._left -= part.size
+            if not self._filled and part.size == wanted:
+                self.done.append(checksum(part))
+                continue
+            self._hasher = self._hasher if self._filled else xxhash.xxh3_128()
+            self._hasher.update(part)
+            self._filled += part.size
+            if part.size == wanted:
+                self.done.append(self._hasher.hexdigest())
+                self._filled = 0
 
-    def finish(self) -> list[str]:
-        if self._filled:
-            self._end_block()
-        return self._done
 
-    def _end_block(self) -> None:
-        self._done.append(self._hasher.hexdigest())
-        self._hasher.reset()
-        self._filled = 0
+def hashed(
+    contents: Sequence[Content], blocks: Sequence[int], found: list[list[str]], batch_size: int
+) -> Generator[Bytes, None, None]:
+    """The bytes of the contents in order. Each one's checksums are added to `found`."""
+    with contextlib.closing(bytes_in_order(contents, batch_size)) as runs:
+        for number, run in runs:
+            if number == len(found):
+                hasher = _BlockChecksums(blocks[number], contents[number].nbytes)
+                found.append(hasher.done)
+            hasher.add(run)
+            yield run
+
+
+def checksums_of(
+    contents: Sequence[Content], blocks: Sequence[int] = (), batch_size: int = BATCH_SIZE
+) -> list[list[str]]:
+    found: list[list[str]] = []
+    collections.deque(
+        hashed(contents, blocks or [LARGEST_BLOCK] * len(contents), found, batch_size), 0
+    )
+    return found

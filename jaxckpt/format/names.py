@@ -6,13 +6,13 @@ import secrets
 from jaxckpt.storage.base import TEMPORARY_NAME
 
 MANIFEST = "manifest.json"
-THIS_FILE = ""
-"""How the manifest of a one-file checkpoint names the file that holds it."""
 
 TOKEN = re.compile(r"[0-9a-f]{16}")
-ARRAYS = re.compile(rf"arrays-{TOKEN.pattern}-[0-9]+\.safetensors")
+ARRAYS = re.compile(rf"arrays-{TOKEN.pattern}(?:-[0-9]+){{1,2}}\.safetensors")
+INDEX = re.compile(rf"index-{TOKEN.pattern}-[0-9]+\.json")
 OBJECTS = re.compile(rf"objects-{TOKEN.pattern}\.dill")
 SHARDED = re.compile(rf"sharded-{TOKEN.pattern}")
+"""Format 1's folder of sharded arrays."""
 SET_ASIDE = re.compile(rf"manifest-{TOKEN.pattern}\.(damaged|rewound)\.json")
 _STEP = re.compile(r"step_([0-9]{8}|[1-9][0-9]{8,29})")
 
@@ -21,16 +21,21 @@ def new_token() -> str:
     return secrets.token_hex(8)
 
 
-def arrays_file(token: str, number: int) -> str:
-    return f"arrays-{token}-{number:03d}.safetensors"
+def arrays_file(token: str, host: int, number: int) -> str:
+    return f"arrays-{token}-{host:04d}-{number:03d}.safetensors"
+
+
+def index_file(token: str, host: int) -> str:
+    return f"index-{token}-{host:04d}.json"
 
 
 def objects_file(token: str) -> str:
     return f"objects-{token}.dill"
 
 
-def sharded_folder(token: str) -> str:
-    return f"sharded-{token}"
+def probe_file(token: str) -> str:
+    """By this the other hosts tell that they see host 0's folder."""
+    return f".jaxckpt-{token}.tmp"
 
 
 def set_aside_manifest(reason: str) -> str:
@@ -39,7 +44,11 @@ def set_aside_manifest(reason: str) -> str:
 
 def is_payload(name: str) -> bool:
     """Whether only an attempt to save could have made this name."""
-    return any(kind.fullmatch(name) for kind in (ARRAYS, OBJECTS, SHARDED, TEMPORARY_NAME))
+    return any(kind.fullmatch(name) for kind in (ARRAYS, INDEX, OBJECTS, SHARDED, TEMPORARY_NAME))
+
+
+def is_ours(name: str) -> bool:
+    return name == MANIFEST or is_payload(name) or SET_ASIDE.fullmatch(name) is not None
 
 
 def step_folder(step: int) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping
 from typing import Any
 
-from jaxckpt.tree.select import is_within
+from jaxckpt.tree.patterns import is_within
 from jaxckpt.tree.stored import Opaque
 
 ORIGIN = "converted_from"

@@ -9,6 +9,7 @@ from jaxckpt.errors import NotFoundError, StorageError
 from jaxckpt.format import names
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.storage import Entry, Location
+from jaxckpt.threads import run_all
 
 logger = logging.getLogger("jaxckpt")
 
@@ -30,7 +31,7 @@ def delete(folder: Location, manifest: Manifest) -> None:
     unfinish(folder)
     entries = folder.entries()
     if has_set_aside(entries):
-        entries = [entry for entry in entries if entry.name in manifest.payload()]
+        entries = [entry for entry in entries if entry.name in manifest.payload]
     delete_payload(folder, entries)
     folder.remove_folder()
 
@@ -54,24 +55,20 @@ def has_set_aside(entries: Iterable[Entry]) -> bool:
 
 def delete_payload(folder: Location, entries: Iterable[Entry]) -> None:
     """Deletes those of the entries whose names are ours."""
-    for entry in entries:
-        if names.is_payload(entry.name) and (
-            not entry.is_folder or names.SHARDED.fullmatch(entry.name)
-        ):
-            _delete_tree(folder, entry)
+    ours = [
+        entry
+        for entry in entries
+        if names.is_payload(entry.name)
+        and (not entry.is_folder or names.SHARDED.fullmatch(entry.name))
+    ]
+    files, folders = folder.walk(ours)
+    run_all(lambda each: each.delete(), files, folder.requests_at_once)
+    for level in reversed(folders):
+        run_all(lambda each: each.remove_folder(), level, folder.requests_at_once)
 
 
 def abandoned(folder: Location, entries: Iterable[Entry]) -> list[Entry]:
     cutoff = time.time() - ABANDONED_AFTER_SECS
     ours = [entry for entry in entries if names.is_payload(entry.name)]
-    return [entry for entry in ours if ((folder / entry.name).written_at() or cutoff) < cutoff]
-
-
-def _delete_tree(parent: Location, entry: Entry) -> None:
-    location = parent / entry.name
-    if entry.is_link or not entry.is_folder:
-        location.delete()
-        return
-    for inner in location.entries():
-        _delete_tree(location, inner)
-    location.remove_folder()
+    times = run_all(lambda each: (folder / each.name).written_at(), ours, folder.requests_at_once)
+    return [entry for entry, at in zip(ours, times, strict=True) if (at or cutoff) < cutoff]

@@ -5,22 +5,26 @@ else is a JSON list that starts with a tag.
 """
 
 import base64
+import contextlib
 import functools
+import json
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxckpt.errors import UnsupportedError
-from jaxckpt.limits import MAX_DEPTH
-from jaxckpt.tree.dtypes import dtype_named, holds_numbers
-from jaxckpt.tree.stored import Fields, HostValues, Opaque, StoredArray
+from jaxckpt.arrays.dtypes import dtype_named, holds_numbers
+from jaxckpt.arrays.spec import ArraySpec, SpecMembers
+from jaxckpt.errors import CorruptError, UnsupportedError
+from jaxckpt.gc_pause import collection_paused
+from jaxckpt.limits import MAX_DEPTH, MAX_LEAVES, MAX_MANIFEST_BYTES
+from jaxckpt.tree.stored import SCALAR_TYPES, Fields, HostValues, Opaque
 
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error)
-"""What decoding raises for JSON of the wrong form."""
-
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error)
+_MOST_VALUES = 16 * MAX_LEAVES
+_SCALAR_TAGS = ("int", "float", "complex", "bytes", "str")
 _EXACT_INTEGERS = 1 << 53
 _SEQUENCE_TAGS: dict[type, str] = {list: "list", tuple: "tuple", HostValues: "hosts"}
 _SEQUENCES = {tag: kind for kind, tag in _SEQUENCE_TAGS.items()}
@@ -28,29 +32,67 @@ _MAPPINGS: dict[str, type] = {"dict": dict, "fields": Fields}
 _KINDS = ("numpy", "scalar", "jax", "torch")
 
 
-def _no_arrays(_: Any) -> Any:
-    raise ValueError("an array where none can be")
+def text_of(document: Any) -> bytes:
+    with collection_paused():
+        return json.dumps(
+            document, separators=(",", ":"), allow_nan=False, check_circular=False
+        ).encode()
 
 
-def encode(value: Any, encode_array: Callable[[StoredArray], Any] = _no_arrays) -> Any:
-    kind = type(value)
-    if kind is StoredArray:
-        return ["array", encode_array(value)]
+def within_limits(data: bytes, where: object) -> bytes:
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise UnsupportedError(
+            f"{where} has {len(data):,} bytes, and the limit is {MAX_MANIFEST_BYTES:,}. "
+            "Large lists, strings and bytes belong in arrays."
+        )
+    # Parsed, three bytes of "[]," take sixty. Counting first keeps that from filling the memory.
+    if len(data) > _MOST_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > _MOST_VALUES:
+        raise UnsupportedError(f"{where} holds more than {MAX_LEAVES:,} leaves can need.")
+    return data
+
+
+def parse(data: bytes, where: object) -> Any:
+    within_limits(data, where)
+    with decoding(where):
+        return json.loads(data, parse_constant=_refuse)
+
+
+@contextlib.contextmanager
+def decoding(where: object) -> Iterator[None]:
+    """Names the file in what decoding raises for JSON of the wrong form."""
+    try:
+        with collection_paused():
+            yield
+    except RecursionError:
+        raise UnsupportedError(f"{where} is nested over {MAX_DEPTH} deep.") from None
+    except UnsupportedError as error:
+        raise UnsupportedError(f"Cannot read {where}. {error}") from None
+    except _MALFORMED as error:
+        raise CorruptError(f"{where} is not a valid manifest or index: {error!r:.200}.") from error
+
+
+def _refuse(what: Any, *_: Any) -> Any:
+    raise ValueError(f"{what!r:.40} where it cannot be")
+
+
+def encode(value: Any, special: Callable[[Any], list[Any]] = _refuse) -> Any:
+    """`special` gives the tag and the body of an array, or of whatever else stands in the tree."""
+    kind = HostValues if isinstance(value, HostValues) else type(value)
+    if kind in SCALAR_TYPES:
+        return _encode_scalar(value)
     if kind is dict and all(type(key) is str and _is_text(key) for key in value):
-        return {key: encode(child, encode_array) for key, child in value.items()}
+        return {key: encode(child, special) for key, child in value.items()}
     if kind is dict or kind is Fields:
-        children = [encode(child, encode_array) for child in value.values()]
+        children = [encode(child, special) for child in value.values()]
         return ["dict" if kind is dict else "fields", [encode(key) for key in value], children]
     if kind in _SEQUENCE_TAGS:
-        return [_SEQUENCE_TAGS[kind], [encode(child, encode_array) for child in value]]
+        return [_SEQUENCE_TAGS[kind], [encode(child, special) for child in value]]
     if kind is Opaque:
         return ["object", encode(value.description), value.index]
-    return _encode_scalar(value)
+    return special(value)
 
 
-def decode(
-    value: Any, decode_array: Callable[[Any], StoredArray] = _no_arrays, depth: int = 0
-) -> Any:
+def decode(value: Any, special: Callable[[Any, Any], Any] = _refuse, depth: int = 0) -> Any:
     kind = type(value)
     if kind is not list and kind is not dict:
         return value
@@ -58,25 +100,27 @@ def decode(
     if depth > 2 * MAX_DEPTH:
         raise UnsupportedError(f"The tree is nested over {MAX_DEPTH} deep.")
     if kind is dict:
-        return {key: decode(child, decode_array, depth + 1) for key, child in value.items()}
+        return {key: decode(child, special, depth + 1) for key, child in value.items()}
     tag = value[0]
-    if tag == "array":
-        return decode_array(value[1])
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](
-            [decode(each, decode_array, depth + 1) for each in expect(list, value[1])]
+            [decode(each, special, depth + 1) for each in expect(list, value[1])]
         )
     if tag in _MAPPINGS:
-        keys = [decode(key, _no_arrays, depth + 1) for key in expect(list, value[1])]
-        children = [decode(child, decode_array, depth + 1) for child in expect(list, value[2])]
+        keys = [decode(key, _refuse, depth + 1) for key in expect(list, value[1])]
+        children = [decode(child, special, depth + 1) for child in expect(list, value[2])]
         return _MAPPINGS[tag](zip(keys, children, strict=True))
     if tag == "object":
         index = None if value[2] is None else count(value[2])
         return Opaque(expect(str, decode(value[1], depth=depth + 1)), index)
-    return _decode_scalar(tag, expect(str, value[1]))
+    return (
+        _decode_scalar(tag, expect(str, value[1]))
+        if tag in _SCALAR_TAGS
+        else special(tag, value[1])
+    )
 
 
-def encode_array_type(array: StoredArray) -> dict[str, Any]:
+def encode_array_type(array: ArraySpec) -> dict[str, Any]:
     encoded = {"dtype": _encode_dtype(array.dtype), "shape": array.shape, "kind": array.kind}
     if array.weak:
         encoded["weak"] = True
@@ -85,7 +129,7 @@ def encode_array_type(array: StoredArray) -> dict[str, Any]:
     return encoded
 
 
-def decode_array_type(encoded: dict[str, Any]) -> StoredArray:
+def decode_array_type(encoded: dict[str, Any]) -> SpecMembers:
     shape, dtype, kind = tuple(encoded["shape"]), _decode_dtype(encoded["dtype"]), encoded["kind"]
     _check_shape(dtype.itemsize, *shape)
     key_impl = encoded.get("key_impl")
@@ -93,7 +137,7 @@ def decode_array_type(encoded: dict[str, Any]) -> StoredArray:
         raise ValueError(f"an array of kind {kind!r}")
     if key_impl is not None and (type(key_impl) is not str or dtype != np.uint32 or not shape):
         raise ValueError("PRNG keys of the wrong form")
-    return StoredArray(shape, dtype, kind, encoded.get("weak") is True, key_impl)
+    return shape, dtype, kind, encoded.get("weak") is True, key_impl
 
 
 def expect(kind: type, value: Any) -> Any:
@@ -148,9 +192,7 @@ def _decode_scalar(tag: Any, text: str) -> Any:
             return complex(*struct.unpack(">dd", bytes.fromhex(text)))
         case "bytes":
             return base64.b64decode(text, validate=True)
-        case "str":
-            return bytes.fromhex(text).decode(errors="surrogatepass")
-    raise ValueError("a value of an unknown kind")
+    return bytes.fromhex(text).decode(errors="surrogatepass")
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,11 +4,11 @@ import dataclasses
 import logging
 from typing import Any
 
+from jaxckpt.arrays.kinds import describe, is_same_type, summary
+from jaxckpt.arrays.lazy import LazyArray
 from jaxckpt.errors import MismatchError
 from jaxckpt.text import shown
-from jaxckpt.tree.arrays import describe, is_same_type, summary
 from jaxckpt.tree.holders import Holder
-from jaxckpt.tree.stored import StoredArray
 
 logger = logging.getLogger("jaxckpt")
 
@@ -35,7 +35,7 @@ def serves_as_template(
         return not strict and is_model and bool(current.keys() & saved.keys())
     for name, value in saved.items():
         wanted = describe(current[name])
-        if isinstance(value, StoredArray):
+        if isinstance(value, LazyArray):
             if not wanted or not (
                 is_same_type(value, wanted) or (holder.fixed == "shapes" and wanted.nbytes)
             ):
@@ -54,7 +54,7 @@ def shape_differences(
         (name, f"saved {summary(value)}, template {summary(wanted)}")
         for name, value, wanted in pairs
         if holder.fixed == "shapes"
-        and isinstance(value, StoredArray)
+        and isinstance(value, LazyArray)
         and wanted
         and wanted.nbytes
         and wanted.shape != value.shape

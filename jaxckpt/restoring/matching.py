@@ -1,28 +1,34 @@
 """Pairs a template's leaves with a checkpoint's by name, and lists every difference."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jaxckpt.arrays.kinds import describe, is_same_type
+from jaxckpt.arrays.lazy import LazyArray
+from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.cluster import job_size
+from jaxckpt.devices.targets import CannotPlace
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.format import origin
-from jaxckpt.format.reader import Reader
+from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.restoring import targets
 from jaxckpt.restoring.in_place import Update, serves_as_template, shape_differences
-from jaxckpt.restoring.loads import Load, Loads
 from jaxckpt.restoring.options import LoadOptions
 from jaxckpt.restoring.pickles import Pickles
-from jaxckpt.restoring.targets import Difference, sketch
+from jaxckpt.restoring.reading import Load, Loads
+from jaxckpt.restoring.targets import Difference
 from jaxckpt.text import shown
-from jaxckpt.tree.arrays import describe, is_same_type
+from jaxckpt.transforms.select import without
 from jaxckpt.tree.containers import assemble, opener_for
-from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, join, leaves_of
+from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, fold, join, leaves_of
 from jaxckpt.tree.holders import Holder
+from jaxckpt.tree.patterns import Subtrees
 from jaxckpt.tree.per_host import PerHost
 from jaxckpt.tree.pickling import SLOT
-from jaxckpt.tree.select import Subtrees
-from jaxckpt.tree.stored import SCALAR_TYPES, HostValues, Opaque, StoredArray
+from jaxckpt.tree.sketch import sketch
+from jaxckpt.tree.stored import SCALAR_TYPES, HostValues, Opaque
 
 
 @dataclasses.dataclass(slots=True)
@@ -33,10 +39,10 @@ class Recipe:
     parts: list[Any]
 
 
-def cook(value: Any) -> Any:
+def build(value: Any) -> Any:
     if type(value) is Load:
         return value.result
-    return value.make([cook(part) for part in value.parts]) if type(value) is Recipe else value
+    return value.make([build(part) for part in value.parts]) if type(value) is Recipe else value
 
 
 class Saved:
@@ -57,14 +63,15 @@ class Saved:
 
 
 _ABSENT = object()
-_LEFT_OUT = object()
 
 
 class Matcher:
     """Builds recipes. It reads nothing and changes nothing."""
 
-    def __init__(self, reader: Reader, loads: Loads, options: LoadOptions, root: str) -> None:
-        self.pickles = Pickles(reader)
+    def __init__(
+        self, checkpoint: Checkpoint, loads: Loads, options: LoadOptions, root: str
+    ) -> None:
+        self.pickles = Pickles(checkpoint)
         self.differences: list[tuple[str, str]] = []
         self.missing: list[str] = []
         self.extra: dict[str, Any] = {}
@@ -75,28 +82,26 @@ class Matcher:
         self.replicated = Subtrees("replicated", options.replicated, root)
         self._loads = loads
         self._options = options
-        self._saving_hosts = reader.hosts
-        self._is_foreign = reader.format_name != "jaxckpt" or origin.is_converted(reader.metadata)
-        self._optional = reader.optional_names | origin.optional_names(reader.metadata)
+        self._saving_hosts = checkpoint.hosts
+        self._is_foreign = checkpoint.format_name != "jaxckpt" or origin.is_converted(
+            checkpoint.metadata
+        )
+        self._optional = checkpoint.names_needing_no_template()
         self._per_host_depth = 0
 
     def plain(
         self, node: Node, *, as_saved: bool = False, guides: dict[str, Any] | None = None
     ) -> Any:
         """A stored subtree with no template. `guides` are leaves to follow where they fit."""
-        if node.name in self.skip and (node.name or isinstance(node, Leaf)):
-            return guides.get(node.name, _LEFT_OUT) if guides else _LEFT_OUT
-        if isinstance(node, Leaf):
-            return self._plain_leaf(node.name, node.value, as_saved, guides)
-        kind, keys = node.level.kind, node.level.keys
-        assert kind is not None
-        parts = [self.plain(child, as_saved=as_saved, guides=guides) for child in node.children]
-        if self.skip and issubclass(kind, dict):
-            keys = [key for key, part in zip(keys, parts, strict=True) if part is not _LEFT_OUT]
-            parts = [part for part in parts if part is not _LEFT_OUT]
-        elif self.skip:  # The other items keep their places.
-            parts = [None if part is _LEFT_OUT else part for part in parts]
-        return Recipe(lambda children: assemble(kind, keys, children), parts)
+        if self.skip:
+            node = Flat(without(node, self.skip, guides), node.name).root
+
+        def on_branch(branch: Branch, parts: list[Any]) -> Recipe:
+            return Recipe(functools.partial(assemble, branch.level.kind, branch.level.keys), parts)
+
+        return fold(
+            node, lambda leaf: self._plain_leaf(leaf.name, leaf.value, as_saved, guides), on_branch
+        )
 
     def whole(self, template: Any, tree: Any, name: str) -> Any:
         """A template against a stored tree, both of which stand at `name`."""
@@ -135,6 +140,8 @@ class Matcher:
         except Difference as difference:
             self.differences.append((name, str(difference)))
             return None
+        except CannotPlace as reason:
+            raise UnsupportedError(f"The template's {shown(name)} {reason}.") from None
 
     def _pair(self, leaf: Leaf, value: Any) -> Any:
         name, template = leaf.name, leaf.value
@@ -144,20 +151,20 @@ class Matcher:
         wanted = describe(template)
         if wanted is not None:
             dtypes = self._options.dtypes
-            if isinstance(value, StoredArray):
+            if isinstance(value, LazyArray):
                 return self._loads.add(
-                    value, targets.like_template(value, template, wanted, replicated, dtypes)
+                    name, value, targets.like_template(value, template, wanted, replicated, dtypes)
                 )
             values = targets.number_as_array(value, wanted, dtypes)
             target = targets.like_template(
-                StoredArray((), wanted.dtype), template, wanted, replicated, dtypes
+                ArraySpec((), wanted.dtype), template, wanted, replicated, dtypes
             )
-            return self._loads.add_values(values, target)
+            return self._loads.add_values(name, values, target)
         if type(template) in SCALAR_TYPES:
             if type(value) in SCALAR_TYPES:
                 return value
-            if isinstance(value, StoredArray) and not value.shape:
-                return self._loads.add(value, targets.as_saved(value, replicated))
+            if isinstance(value, LazyArray) and not value.shape:
+                return self._loads.add(name, value, targets.as_saved(value, replicated))
             raise Difference(f"saved {sketch(value)}, template {sketch(template)}")
         if isinstance(template, PerHost) and isinstance(value, HostValues):
             return self._per_host(name, template, value)
@@ -175,18 +182,18 @@ class Matcher:
     def _plain_leaf(
         self, name: str, value: Any, as_saved: bool, guides: dict[str, Any] | None
     ) -> Any:
-        if isinstance(value, StoredArray):
+        if isinstance(value, LazyArray):
             guide = guides.get(name) if guides else None
             if (wanted := describe(guide)) and is_same_type(value, wanted):
                 return self._loads.add(
-                    value, targets.like_template(value, guide, wanted, False, "match")
+                    name, value, targets.like_template(value, guide, wanted, False, "match")
                 )
             if as_saved:
-                return self._loads.add(value, targets.as_saved(value, False))
+                return self._loads.add(name, value, targets.as_saved(value, False))
             target_of = (
                 targets.as_saved if self._options.arrays == "saved" else targets.without_template
             )
-            return self._loads.add(value, target_of(value, self._is_replicated(name)))
+            return self._loads.add(name, value, target_of(value, self._is_replicated(name)))
         if isinstance(value, HostValues):
             return Recipe(HostValues, list(self._each_host(name, value)))
         if isinstance(value, Opaque) and value.index is not None:
@@ -195,11 +202,10 @@ class Matcher:
             self.not_unpickled.append(name)
         return value
 
-    def _each_host(self, name: str, values: HostValues, as_saved: bool = False) -> Iterator[Any]:
+    def _each_host(self, name: str, values: HostValues) -> Iterator[Any]:
         self._per_host_depth += 1
         for host, value in enumerate(values):
-            part = self.plain(Flat(value, join(name, host)).root, as_saved=as_saved)
-            yield None if part is _LEFT_OUT else part
+            yield self.plain(Flat(value, join(name, host)).root)
         self._per_host_depth -= 1
 
     def _is_replicated(self, name: str) -> bool:

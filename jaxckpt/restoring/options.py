@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from jaxckpt.tree.rename import Rename
-from jaxckpt.tree.select import Replicated, Subtrees
+from jaxckpt.transforms.rename import Rename
+from jaxckpt.tree.patterns import Replicated, Subtrees
 
 Dtypes: TypeAlias = Literal["match", "template", "saved"]
 Arrays: TypeAlias = Literal["numpy", "saved"]

@@ -5,9 +5,9 @@ import logging
 from typing import Any
 
 from jaxckpt.errors import CorruptError, UnsupportedError
-from jaxckpt.format.reader import Reader
+from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.restoring import targets
-from jaxckpt.restoring.loads import Loads
+from jaxckpt.restoring.reading import Loads
 from jaxckpt.tree import pickling
 from jaxckpt.tree.flatten import Flat
 
@@ -15,12 +15,12 @@ logger = logging.getLogger("jaxckpt")
 
 
 class Pickles:
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
 
     def leaf(self, index: int) -> Any:
         if self._loaded is None or index >= len(self._loaded.objects):
-            raise CorruptError(f"{self._reader.location} lacks a pickled object that it names.")
+            raise CorruptError(f"{self._checkpoint.location} lacks a pickled object that it names.")
         return self._loaded.objects[index]
 
     def template(self, root: str) -> Any:
@@ -34,19 +34,25 @@ class Pickles:
     def real_objects(self) -> list[Any]:
         """Another tool's pickle, really unpickled, in a list; an empty list if that fails."""
         try:
-            return [self._reader.real_objects()] if hasattr(self._reader, "real_objects") else []
+            return (
+                [self._checkpoint.real_objects()]
+                if hasattr(self._checkpoint, "real_objects")
+                else []
+            )
         except UnsupportedError as error:
             logger.warning("Returning plain values in place of the pickled objects. %s", error)
             return []
 
     @functools.cached_property
     def _loaded(self) -> pickling.Pickled | None:
-        data = self._reader.pickled()
+        data = self._checkpoint.pickled()
         if data is None:
             return None
-        loads = Loads(self._reader)
+        loads = Loads()
         arrays = [
-            loads.add(each, targets.as_saved(each, False)) for each in self._reader.object_arrays
+            loads.add("", each, targets.as_saved(each, False))
+            for each in self._checkpoint.object_arrays
         ]
         loads.read()
-        return pickling.loads(data, [each.result for each in arrays], self._reader.location)
+        loads.finish()
+        return pickling.loads(data, [each.result for each in arrays], self._checkpoint.location)

@@ -7,23 +7,24 @@ import jax
 
 from jaxckpt.cluster import job_size
 from jaxckpt.errors import MismatchError
-from jaxckpt.format.reader import Reader
-from jaxckpt.garbage import collection_paused
-from jaxckpt.restoring import in_place, targets
-from jaxckpt.restoring.loads import Loads
-from jaxckpt.restoring.matching import Matcher, cook
+from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.gc_pause import collection_paused
+from jaxckpt.restoring import in_place
+from jaxckpt.restoring.matching import Matcher, build
 from jaxckpt.restoring.options import LoadOptions, Restored
+from jaxckpt.restoring.reading import Loads
 from jaxckpt.text import listing, shown
+from jaxckpt.transforms.select import narrowed
 from jaxckpt.tree.flatten import Flat
-from jaxckpt.tree.rename import renamed
-from jaxckpt.tree.select import root_of, subtree
+from jaxckpt.tree.patterns import root_of
+from jaxckpt.tree.sketch import sketch
 
 logger = logging.getLogger("jaxckpt")
 
 
-def restore(reader: Reader, like: Any, options: LoadOptions) -> Restored:
+def restore(checkpoint: Checkpoint, like: Any, options: LoadOptions) -> Restored:
     """In this process alone."""
-    restoring = Restore(reader, like, options)
+    restoring = Restore(checkpoint, like, options, Loads())
     restoring.read()
     return restoring.finish()
 
@@ -41,13 +42,13 @@ class Restore:
     """Making one raises what is wrong with the template. Hosts agree between its stages."""
 
     def __init__(
-        self, reader: Reader, like: Any, options: LoadOptions, *, collective: bool = False
+        self, checkpoint: Checkpoint, like: Any, options: LoadOptions, loads: Loads
     ) -> None:
-        self._reader = reader
+        self._checkpoint = checkpoint
         self._options = options
-        self._loads = Loads(reader, collective=collective)
+        self._loads = loads
         root = root_of(options.only)
-        self._matcher = Matcher(reader, self._loads, options, root)
+        self._matcher = Matcher(checkpoint, self._loads, options, root)
         with collection_paused():
             self._recipe = self._match(like, root)
         self._report(has_template=like is not None, root=root)
@@ -57,18 +58,22 @@ class Restore:
             self._loads.read()
 
     def finish(self) -> Restored:
-        self._loads.reshard()
         with collection_paused():
-            state = cook(self._recipe)
-        in_place.apply(self._matcher.updates, self._reader.location)
-        reader = self._reader
+            self._loads.finish()
+            state = build(self._recipe)
+        in_place.apply(self._matcher.updates, self._checkpoint.location)
+        checkpoint = self._checkpoint
         return Restored(
-            state, reader.step or 0, reader.metrics, reader.metadata, self._matcher.missing
+            state,
+            checkpoint.step or 0,
+            checkpoint.metrics,
+            checkpoint.metadata,
+            self._matcher.missing,
         )
 
     def _match(self, like: Any, root: str) -> Any:
         options = self._options
-        tree = subtree(renamed(self._reader.tree, options.rename), root)
+        tree = narrowed(self._checkpoint.tree, root, options.rename)
         if like is None and options.allow_pickle and not options.rename:
             if options == LoadOptions(allow_pickle=True, arrays=options.arrays) and (
                 real := self._matcher.pickles.real_objects()
@@ -82,14 +87,13 @@ class Restore:
         return self._matcher.plain(Flat(tree, root).root)
 
     def _report(self, has_template: bool, root: str) -> None:
-        matcher, where = self._matcher, self._reader.location
+        matcher, where = self._matcher, self._checkpoint.location
         extra = matcher.extra
         differences = list(matcher.differences)
         if self._options.strict:
             differences += [(name, "missing from the checkpoint") for name in matcher.missing]
             differences += [
-                (name, f"saved {targets.sketch(leaf)}, not in the template")
-                for name, leaf in extra.items()
+                (name, f"saved {sketch(leaf)}, not in the template") for name, leaf in extra.items()
             ]
         if differences:
             total = matcher.matched + len(matcher.missing) + len(extra)
@@ -106,7 +110,7 @@ class Restore:
                 f"{listing(matcher.missing, 5) or 'none'}. Try only=... or rename=..."
             )
         if matcher.replicated.unused and not (has_template or root or matcher.skip):
-            for branch in Flat(self._reader.tree).branches:
+            for branch in Flat(self._checkpoint.tree).branches:
                 _ = branch.name in matcher.replicated
             if matcher.replicated.unused:
                 raise MismatchError(

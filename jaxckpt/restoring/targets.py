@@ -6,20 +6,21 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxckpt.arrays.dtypes import can_cast, holds_numbers
+from jaxckpt.arrays.kinds import key_dtype, number_like, summary, takes_number
+from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.buffers import Array
-from jaxckpt.devices.place import Target, fits_jax, pmap_sharding, sharding_of
+from jaxckpt.devices.targets import Target, fits_jax, place_of, pmap_sharding
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.restoring.options import Dtypes
-from jaxckpt.tree.arrays import key_dtype, number_like, summary, takes_number
-from jaxckpt.tree.dtypes import can_cast, holds_numbers
-from jaxckpt.tree.stored import HostValues, Opaque, StoredArray
+from jaxckpt.tree.sketch import sketch
 
 
 class Difference(Exception):
     """One line of a `MismatchError`."""
 
 
-def without_template(saved: StoredArray, replicated: bool) -> Target:
+def without_template(saved: ArraySpec, replicated: bool) -> Target:
     if saved.kind == "scalar" and not replicated:
         return Target("scalar", saved.dtype)
     return (
@@ -29,7 +30,7 @@ def without_template(saved: StoredArray, replicated: bool) -> Target:
     )
 
 
-def as_saved(saved: StoredArray, replicated: bool) -> Target:
+def as_saved(saved: ArraySpec, replicated: bool) -> Target:
     """The kind of array that it was, where this process can make one."""
     if saved.kind == "scalar":
         return Target("scalar", saved.dtype)
@@ -40,13 +41,13 @@ def as_saved(saved: StoredArray, replicated: bool) -> Target:
     copies = jax.local_device_count() if replicated else None
     if (saved.kind == "jax" or saved.key_impl or replicated) and fits_jax(saved.dtype):
         sharding = pmap_sharding() if replicated else None
-        return Target("jax", saved.dtype, sharding, copies, saved.weak, saved.key_impl)
+        return Target("jax", saved.dtype, copies, saved.weak, saved.key_impl, sharding)
     is_torch = saved.kind == "torch" and "torch" in sys.modules and holds_numbers(saved.dtype)
     return Target("torch" if is_torch else "numpy", saved.dtype, copies=copies)
 
 
 def like_template(
-    saved: StoredArray, template: Any, wanted: StoredArray, replicated: bool, dtypes: Dtypes
+    saved: ArraySpec, template: Any, wanted: ArraySpec, replicated: bool, dtypes: Dtypes
 ) -> Target:
     """`wanted` describes `template`."""
     replicated = replicated and wanted.kind != "scalar"
@@ -65,26 +66,38 @@ def like_template(
     dtype = saved.dtype if dtypes == "saved" else wanted.dtype
     if dtype != saved.dtype and not can_cast(saved.dtype, dtype):
         raise Difference(f"saved {summary(saved)} cannot be cast to the template's {dtype}")
-    target = Target(wanted.kind, dtype, copies=wanted.shape[0] if replicated else None)
-    if wanted.kind == "torch":
-        target.torch_device = template.device
-    elif wanted.kind == "jax":
-        if not fits_jax(dtype):
-            raise Difference(f"saved {summary(saved)}, which JAX cannot hold (is x64 off?)")
-        target.sharding = sharding_of(template)
-        is_abstract = isinstance(template, jax.ShapeDtypeStruct)
-        if target.sharding is None and is_abstract and target.copies == jax.local_device_count():
-            target.sharding = pmap_sharding()
-        target.weak = (
-            saved.weak
-            if saved.kind == "jax" and same_dtype
-            else wanted.weak and dtype == wanted.dtype
+    copies = wanted.shape[0] if replicated else None
+    if wanted.kind != "jax":
+        return Target(
+            wanted.kind, dtype, copies, device=template.device if wanted.kind == "torch" else None
         )
-        target.key_impl = template.dtype._impl if wanted.key_impl else None
-    return target
+    if not fits_jax(dtype):
+        raise Difference(f"saved {summary(saved)}, which JAX cannot hold (is x64 off?)")
+    sharding, device, layout = place_of(template)
+    if (
+        sharding is None
+        and copies
+        and isinstance(template, jax.ShapeDtypeStruct)
+        and copies == jax.local_device_count()
+    ):
+        sharding = pmap_sharding()
+    weak = (
+        saved.weak if saved.kind == "jax" and same_dtype else wanted.weak and dtype == wanted.dtype
+    )
+    key_impl = template.dtype._impl if wanted.key_impl else None
+    return Target(
+        "jax",
+        dtype,
+        copies,
+        weak,
+        key_impl,
+        sharding,
+        device,
+        layout if dtype == wanted.dtype else None,
+    )
 
 
-def number_as_array(number: Any, wanted: StoredArray, dtypes: Dtypes) -> Array:
+def number_as_array(number: Any, wanted: ArraySpec, dtypes: Dtypes) -> Array:
     """A saved Python number in a template's dtype, as when step 0 meets a trained template."""
     if (values := number_like(number, wanted)) is not None:
         return values
@@ -93,18 +106,7 @@ def number_as_array(number: Any, wanted: StoredArray, dtypes: Dtypes) -> Array:
     raise Difference(f"saved {sketch(number)}, template {summary(wanted)}")
 
 
-def sketch(leaf: Any) -> str:
-    if isinstance(leaf, StoredArray):
-        return summary(leaf)
-    if isinstance(leaf, Opaque):
-        return f"a pickled {leaf.description}"
-    if isinstance(leaf, HostValues):
-        return "a PerHost"
-    is_short = type(leaf) is not int or abs(leaf) < 1 << 64
-    return "None" if leaf is None else f"{type(leaf).__name__} {leaf if is_short else '...'!r:.40}"
-
-
-def _hint(saved: StoredArray, wanted: StoredArray, replicated: bool) -> str:
+def _hint(saved: ArraySpec, wanted: ArraySpec, replicated: bool) -> str:
     if replicated and saved.shape == wanted.shape:
         return " (replicated, so it needs a device axis more than was saved)"
     if not replicated and wanted.shape and saved.shape == wanted.shape[1:]:

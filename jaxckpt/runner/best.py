@@ -11,12 +11,12 @@ from jaxckpt.format.removal import set_aside
 from jaxckpt.functions import info, steps
 from jaxckpt.policy import Keep
 from jaxckpt.restoring.options import Restored
+from jaxckpt.run.listing import step_location
 from jaxckpt.runner.checkpoint_flags import checkpointer_from_flags
 from jaxckpt.runner.console import say
 from jaxckpt.runner.experiment import Experiment
 from jaxckpt.runner.results import best_metric_name
 from jaxckpt.storage import Location
-from jaxckpt.store.listing import step_location
 
 
 class BestStep:

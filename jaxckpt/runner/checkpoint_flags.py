@@ -7,9 +7,24 @@ from absl import flags
 
 from jaxckpt.checkpointer import Checkpointer
 from jaxckpt.policy import Keep
+from jaxckpt.text import parse_size
 
 # The flags then count as the calling program's own, and its --help lists them.
 flags.disclaim_key_flags()
+
+
+class _YieldingFlag(flags.Flag[Any]):
+    """A program's own flag of this name wins, whether it is defined earlier or later."""
+
+    def __init__(self, parser: Any, name: str, default: str | None, text: str) -> None:
+        super().__init__(
+            parser, flags.ArgumentSerializer(), name, default, text, allow_override=True
+        )
+
+
+class _SizeParser(flags.ArgumentParser[int]):
+    def parse(self, argument: str) -> int:
+        return parse_size(str(argument))
 
 
 def define_checkpoint_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None:
@@ -46,6 +61,23 @@ def define_checkpoint_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None
     flags.DEFINE_float(
         "host_timeout", 600.0, "Seconds to wait for another host.", flag_values=flag_values
     )
+    for flag in (
+        _YieldingFlag(
+            flags.EnumParser(["auto", "host", "device"]),
+            "staging",
+            "auto",
+            "Where a save's snapshot is: host, device, or auto for the host and, past "
+            "--host_memory, devices that have room.",
+        ),
+        _YieldingFlag(
+            _SizeParser(),
+            "host_memory",
+            None,
+            "The most that a save or restore holds on one host, such as 8GiB.",
+        ),
+    ):
+        if flag.name not in flag_values:
+            flags.DEFINE_flag(flag, flag_values)
     for name, is_valid, message in (
         ("checkpoint_dir", lambda path: path and path.strip(), "must name the run's folder"),
         ("save_checkpoint_interval", lambda secs: secs >= 0, "must be 0 or more seconds"),
@@ -85,7 +117,12 @@ def checkpointer_from_flags(
         "gather": flag_values.gather,
         "timeout_secs": flag_values.host_timeout,
     }
-    return Checkpointer(**from_flags | options)
+    return Checkpointer(**from_flags | memory_options(flag_values) | options)
+
+
+def memory_options(flag_values: flags.FlagValues = flags.FLAGS) -> dict[str, Any]:
+    ours = (flag_values[name] for name in ("staging", "host_memory") if name in flag_values)
+    return {flag.name: flag.value for flag in ours if isinstance(flag, _YieldingFlag)}
 
 
 def _is_keep(text: object) -> bool:

@@ -14,7 +14,7 @@ from jaxckpt.checkpointer import Checkpointer
 from jaxckpt.cluster import Cluster
 from jaxckpt.errors import CheckpointError, MismatchError, NotFoundError, Preempted
 from jaxckpt.functions import info
-from jaxckpt.runner.checkpoint_flags import checkpointer_from_flags
+from jaxckpt.runner.checkpoint_flags import checkpointer_from_flags, memory_options
 from jaxckpt.runner.config import plain_settings
 from jaxckpt.runner.console import describe_cost, say, say_differences, show_progress
 from jaxckpt.runner.experiment import Experiment
@@ -204,7 +204,9 @@ def _warm_start(experiment: Experiment[Any], state: Any) -> Any:
         options["skip"] = [*([skip] if isinstance(skip, str) else skip), *FLAGS.init_skip]
         options.setdefault("step", step)
         # Through a Checkpointer, all hosts take the same step of a run.
-        source = Checkpointer(FLAGS.init_from, read_only=True, timeout_secs=FLAGS.host_timeout)
+        source = Checkpointer(
+            FLAGS.init_from, read_only=True, timeout_secs=FLAGS.host_timeout, **memory_options()
+        )
         with contextlib.closing(source):
             restored = source.restore(like, **options)
         if restored is None:

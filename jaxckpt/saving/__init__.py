@@ -1,1 +1,1 @@
-"""From live state to a written checkpoint."""
+"""From live state to a checkpoint: describe, plan, stage, write, commit. `pipeline` runs them."""

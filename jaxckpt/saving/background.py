@@ -5,7 +5,6 @@ only by single statements, and any call here can be made again.
 """
 
 import atexit
-import functools
 import logging
 import os
 import queue
@@ -15,8 +14,6 @@ import traceback
 from collections.abc import Callable
 
 logger = logging.getLogger("jaxckpt")
-
-CAN_START_THREADS_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
 
 
 class _Write:
@@ -91,20 +88,10 @@ class Background:
             raise _unheard.pop(self).failure or write.failure
 
 
-@functools.cache
-def finish_before_thread_pools_close() -> None:
-    """Orbax writes through `concurrent.futures`, which Python stops before it waits for threads."""
-    threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
-
-
-def _finish_all() -> None:
-    for background in list(_unheard):
-        background.finish()
-
-
 @atexit.register
 def _fail_the_program() -> None:
-    _finish_all()
+    for background in list(_unheard):
+        background.finish()
     if _unheard:
         for error in (write.failure for write in _unheard.values()):
             print(

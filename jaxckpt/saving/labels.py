@@ -1,21 +1,64 @@
 """Turns a step number, metrics and metadata into plain values."""
 
+import difflib
 import enum
+import logging
 import operator
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxckpt.arrays.kinds import describe, torch_to_numpy
 from jaxckpt.buffers import Array
+from jaxckpt.cluster import job_size
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.policy import BestRule
 from jaxckpt.text import shown
-from jaxckpt.tree.arrays import describe, torch_to_numpy
 from jaxckpt.tree.containers import assemble
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold, plain_key
 from jaxckpt.tree.stored import SCALAR_TYPES, Fields
+
+logger = logging.getLogger("jaxckpt")
+
+
+class Labels(NamedTuple):
+    """What a manifest says beside the state."""
+
+    hosts: int
+    metrics: dict[str, float]
+    metadata: dict[str, Any]
+    best: BestRule | None = None
+
+
+class Labeller:
+    """Labels the steps of one run."""
+
+    def __init__(self, best: BestRule | None) -> None:
+        self._best = best
+        self._has_checked_metric = False
+
+    def labels(self, metrics: Any, metadata: Any, is_last_chance: bool) -> Labels:
+        labels = Labels(job_size()[1], {}, {}, self._best)
+        try:
+            labels.metrics.update(plain_metrics(metrics))
+            labels.metadata.update(plain_metadata(metadata))
+        except (UnsupportedError, TypeError) as error:
+            if not is_last_chance:
+                raise
+            logger.warning("The job is ending, so the step is saved without this. %s", error)
+        if self._best and labels.metrics and not self._has_checked_metric:
+            self._has_checked_metric = True
+            near = difflib.get_close_matches(self._best.metric, labels.metrics, 1)
+            if near and near != [self._best.metric]:
+                logger.warning(
+                    "Keep goes by the metric %r, which this step lacks. Did you mean %r?",
+                    self._best.metric,
+                    near[0],
+                )
+        return labels
 
 
 def plain_step(step: Any) -> int:

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxckpt.buffers import Bytes
 from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
-from jaxckpt.threads import run_all
+from jaxckpt.threads import IO_THREADS, run_all
 
 Chunks: TypeAlias = Iterable[bytes | Bytes]
 """A file's content, in order. It is iterated once, and a chunk is valid until the next is taken.
@@ -48,6 +48,9 @@ class NewFile(NamedTuple):
 
 class Source(ABC):
     """An open file. Several threads may read it at once."""
+
+    wants_alignment = False
+    """Reads are faster into memory that lies in its page as the bytes do in the file."""
 
     def __init__(self, location: "Location", size: int) -> None:
         self.location = location
@@ -83,6 +86,12 @@ class Source(ABC):
 
 class Location(ABC):
     """The place of a file or folder, which need not exist. `str` gives a path for `locate`."""
+
+    requests_at_once = IO_THREADS
+    """For small requests, such as looks and deletions."""
+    reads_at_once = IO_THREADS
+    read_ahead = 0
+    """How much the back end fetches with any read that it has not buffered."""
 
     @abstractmethod
     def __str__(self) -> str: ...
@@ -148,10 +157,32 @@ class Location(ABC):
     def sync_folder(self) -> None:  # noqa: B027
         """Makes the names that were added to or deleted from this folder durable."""
 
-    def write_files(self, files: Sequence[NewFile]) -> None:
-        """Writes files into this folder, in parallel. They are durable when it returns."""
+    def write_files(self, files: Sequence[NewFile], memory: int | None = None) -> None:
+        """Writes files into this folder, in parallel. They are durable when it returns.
+
+        `memory` is about as much as the back end may hold of them at a time.
+        """
         run_all(lambda file: (self / file.name).write(file.chunks, file.size), files)
         self.sync_folder()
+
+    def walk(self, entries: Iterable[Entry]) -> tuple[list["Location"], list[list["Location"]]]:
+        """The files and links among and below these entries, and the folders, level by level."""
+        files, folders, level = [], [], [(self, entry) for entry in entries]
+        while level:
+            files += [at / each.name for at, each in level if each.is_link or not each.is_folder]
+            folders.append([at / e.name for at, e in level if e.is_folder and not e.is_link])
+            listings = run_all(lambda each: each.entries(), folders[-1], self.requests_at_once)
+            level = [
+                (at, e) for at, found in zip(folders[-1], listings, strict=True) for e in found
+            ]
+        return files, folders
+
+    def stored_size(self) -> int:
+        """Of this file, or of all the files below this folder."""
+        if (size := self.size()) is not None:
+            return size
+        files = [file for file in self.walk(self.entries())[0] if not file.is_link()]
+        return sum(run_all(lambda file: file.size() or 0, files, self.requests_at_once))
 
     def read_bytes(self, limit: int | None = None) -> bytes:
         """One whole version of the file, even if it is being replaced. At most `limit` bytes."""

@@ -13,7 +13,7 @@ from jaxckpt.buffers import MIB, Bytes
 from jaxckpt.errors import ConflictError, StorageError, UnsupportedError
 from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source
 from jaxckpt.storage.bucket_client import Client, RequestError, client_for
-from jaxckpt.threads import IO_THREADS, run_all
+from jaxckpt.threads import run_all, threads_within
 
 Result = TypeVar("Result")
 
@@ -40,6 +40,9 @@ def locate_in_bucket(scheme: str, rest: str) -> "BucketLocation":
 
 
 class BucketLocation(Location):
+    requests_at_once = 64
+    reads_at_once = 32
+
     def __init__(self, client: Client, key: str) -> None:
         if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]|(^|/)\.\.?(/|$)", key):
             raise UnsupportedError(
@@ -107,10 +110,16 @@ class BucketLocation(Location):
     def write(self, chunks: Chunks, size: int) -> None:
         self._upload(chunks, size, PARTS_IN_FLIGHT)
 
-    def write_files(self, files: Sequence[NewFile]) -> None:
-        large = sum(file.size > PART_SIZE for file in files)
-        share = PARTS_IN_FLIGHT // max(1, min(large, IO_THREADS))
-        run_all(lambda file: (self / file.name)._upload(file.chunks, file.size, share), files)
+    def write_files(self, files: Sequence[NewFile], memory: int | None = None) -> None:
+        # Beside those in flight, each upload holds a part that is being filled and one that waits.
+        threads = threads_within(memory, 4 * PART_SIZE)
+        uploads = max(1, min(sum(file.size > PART_SIZE for file in files), threads))
+        share = PARTS_IN_FLIGHT // uploads
+        if memory is not None:
+            share = max(1, min(share, memory // uploads // PART_SIZE - 2))
+        run_all(
+            lambda file: (self / file.name)._upload(file.chunks, file.size, share), files, threads
+        )
 
     def publish(self, chunks: Chunks, size: int, *, replace: bool) -> None:
         if replace:

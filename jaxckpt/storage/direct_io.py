@@ -12,7 +12,7 @@ from jaxckpt.storage.base import Chunks
 
 O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 SMALLEST_DIRECT = MIB // 4
-_STAGING_SIZE = 4 * MIB
+STAGING_SIZE = 4 * MIB
 # These ignore the flag, or lose their read-ahead and write-behind with it.
 _CACHED_FILE_SYSTEMS = ("tmpfs", "ramfs", "nfs", "fuse", "cifs", "smb", "9p", "virtiofs")
 
@@ -43,7 +43,7 @@ class _Writer:
     def __init__(self, descriptor: int, size: int, direct: bool) -> None:
         self._descriptor = descriptor
         self._direct = direct and self._set_direct(True)
-        self._staging = allocate(min(_STAGING_SIZE, size + PAGE))
+        self._staging = allocate(min(STAGING_SIZE, size + PAGE))
         self._staged = 0
 
     def add(self, chunk: Bytes) -> None:

@@ -18,6 +18,7 @@ from jaxckpt.threads import IO_THREADS
 # gfile copies through `bytes` and writes with the GIL held: small pieces stay in the processor's
 # cache and let the training loop run.
 _PIECE = MIB // 2
+_MOST_BUFFERS = 8
 
 
 def locate_with_gfile(scheme: str, rest: str) -> "GfileLocation":
@@ -67,8 +68,10 @@ def _if_absent() -> contextlib.suppress:
 class GfileLocation(Location):
     """A place that only gfile can reach."""
 
-    # Each handle on GCS reads 64 MiB ahead, so several would fetch the same bytes.
-    handles_per_file = 1
+    # Each handle on GCS reads this far ahead, so several would fetch the same bytes.
+    read_ahead = 64 * MIB
+    reads_at_once = _MOST_BUFFERS
+    requests_at_once = 64
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -188,7 +191,8 @@ class GfileLocation(Location):
 class MountedGfileLocation(GfileLocation):
     """gfile moves the bytes. It can neither sync nor see a link, so the system does that."""
 
-    handles_per_file = IO_THREADS
+    read_ahead = 0
+    reads_at_once = requests_at_once = IO_THREADS
 
     @property
     def local_path(self) -> str:
@@ -231,7 +235,7 @@ class _GfileSource(Source):
     def __init__(self, location: GfileLocation, size: int) -> None:
         super().__init__(location, size)
         self._idle: list[Any] = []
-        self._turns = threading.Semaphore(location.handles_per_file)
+        self._turns = threading.Semaphore(1 if location.read_ahead else IO_THREADS)
 
     def read_into(self, offset: int, buffer: Bytes) -> None:
         if not buffer.size:
@@ -250,8 +254,7 @@ class _GfileSource(Source):
                 yield piece
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        self._idle.clear()  # A handle for reading closes when it is dropped.
 
     @contextlib.contextmanager
     def _handle_at(self, offset: int) -> Iterator[Any]:
@@ -270,3 +273,17 @@ class _GfileSource(Source):
             except errors.OutOfRangeError:
                 raise self.cut_short() from None
             self._idle.append(file)  # Not after a failure, which a handle remembers.
+        if self.location.read_ahead:
+            self._keep_few_buffers()
+
+    def _keep_few_buffers(self) -> None:
+        """A restore may have hundreds of files open, and each handle holds what it read ahead."""
+        with _buffers_lock:
+            _buffered[:] = [each for each in _buffered if each is not self and each._idle] + [self]
+            if len(_buffered) > _MOST_BUFFERS:
+                _buffered.pop(0).close()
+
+
+_buffered: list[_GfileSource] = []
+"""The files whose handles hold a buffer, with the last to be read at the end."""
+_buffers_lock = threading.Lock()

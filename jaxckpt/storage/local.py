@@ -13,7 +13,7 @@ from jaxckpt.errors import ConflictError, StorageError
 from jaxckpt.storage import direct_io
 from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source, temporary_name
 from jaxckpt.storage.write_race import goes_direct, race_on
-from jaxckpt.threads import run_all
+from jaxckpt.threads import run_all, threads_within
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _NOT_OFFERED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
@@ -107,8 +107,8 @@ class LocalLocation(Location):
     def write(self, chunks: Chunks, size: int) -> None:
         self.parent._write_timed([NewFile(self.name, size, chunks)])
 
-    def write_files(self, files: Sequence[NewFile]) -> None:
-        self._write_timed(files)
+    def write_files(self, files: Sequence[NewFile], memory: int | None = None) -> None:
+        self._write_timed(files, threads_within(memory, direct_io.STAGING_SIZE))
         self.sync_folder()
 
     def publish(self, chunks: Chunks, size: int, *, replace: bool) -> None:
@@ -159,12 +159,12 @@ class LocalLocation(Location):
             return False
         return True
 
-    def _write_timed(self, files: Sequence[NewFile]) -> None:
+    def _write_timed(self, files: Sequence[NewFile], threads: int = 1) -> None:
         with _attempt("write into", self):
             device = os.stat(self._path).st_dev
         direct = goes_direct(device)
         started = time.perf_counter()
-        run_all(lambda file: (self / file.name)._write(file, direct), files)
+        run_all(lambda file: (self / file.name)._write(file, direct), files, threads)
         size = sum(file.size for file in files)
         race_on(device).record(direct, size, time.perf_counter() - started)
 
@@ -189,6 +189,7 @@ class _LocalSource(Source):
                 self._direct = os.open(
                     f"/proc/self/fd/{descriptor}", os.O_RDONLY | direct_io.O_DIRECT
                 )
+        self.wants_alignment = self._direct is not None
 
     def read_into(self, offset: int, buffer: Bytes) -> None:
         with _attempt("read", self.location):

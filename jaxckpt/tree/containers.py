@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
+from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.tree.holders import Holder, holder_of
 from jaxckpt.tree.per_host import PerHost
-from jaxckpt.tree.stored import Fields, Opaque, StoredArray
+from jaxckpt.tree.stored import Fields, Opaque
 
 
 class Level(NamedTuple):
@@ -33,7 +34,7 @@ def opener_for(value: Any) -> Opener | None:
     kind = type(value)
     if kind in _PLAIN:
         return _PLAIN[kind]
-    if value is None or isinstance(value, PerHost | StoredArray | Opaque):
+    if value is None or isinstance(value, PerHost | ArraySpec | Opaque):
         return None
     nnx, configs = sys.modules.get("flax.nnx"), sys.modules.get("ml_collections")
     if nnx and isinstance(value, nnx.Variable):

@@ -119,7 +119,7 @@ def leaves_of(node: Node) -> list[Leaf]:
 def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves of a stored tree, each host's values included."""
     for leaf in Flat(tree, name).leaves:
-        if type(leaf.value) is HostValues:
+        if isinstance(leaf.value, HostValues):
             for host, value in enumerate(leaf.value):
                 yield from named_leaves(value, join(leaf.name, host))
         else:
@@ -139,7 +139,7 @@ def map_leaves(tree: Any, change: Callable[[str, Any], Any], name: str = "") -> 
     """A copy of a stored tree with `change(name, leaf)` in place of each leaf."""
 
     def on_leaf(leaf: Leaf) -> Any:
-        if type(leaf.value) is not HostValues:
+        if not isinstance(leaf.value, HostValues):
             return change(leaf.name, leaf.value)
         hosts = enumerate(leaf.value)
         return HostValues(map_leaves(part, change, join(leaf.name, host)) for host, part in hosts)

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxckpt.arrays.kinds import array_kind, describe
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.text import shown
-from jaxckpt.tree.arrays import array_kind, describe
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold
 from jaxckpt.tree.holders import NNX
 from jaxckpt.tree.per_host import PerHost

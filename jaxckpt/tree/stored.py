@@ -1,38 +1,16 @@
 """The stored tree: what a checkpoint holds, in a form that needs none of the user's classes.
 
 Its containers are exactly `dict`, `list`, `tuple`, `Fields` and `HostValues`. Its leaves are None,
-`bool`, `int`, `float`, `complex`, `str`, `bytes`, `StoredArray` and `Opaque`.
+`bool`, `int`, `float`, `complex`, `str`, `bytes`, `LazyArray` and `Opaque`.
 """
 
 import dataclasses
-import math
 from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import jax
-import numpy as np
 
 SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes})
-
-ArrayKind: TypeAlias = Literal["numpy", "scalar", "jax", "torch"]
-"""What an array was when it was saved. A "scalar" is a NumPy scalar such as `np.float32(1)`."""
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class StoredArray:
-    """An array that has not been read. For typed PRNG keys, shape and dtype are their data's."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    kind: ArrayKind = "numpy"
-    weak: bool = False
-    key_impl: str | None = None
-    source: Any = None
-    """Where the bytes are. Only the reader or writer that made this array knows its meaning."""
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclasses.dataclass(frozen=True)

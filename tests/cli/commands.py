@@ -12,7 +12,7 @@ import numpy as np
 import jaxckpt
 from jaxckpt.cli import main
 
-CORPUS = Path(__file__).parents[1] / "foreign" / "corpus"
+CORPUS = Path(__file__).parents[1] / "interop" / "corpus"
 
 
 def cli(*arguments, status=0):

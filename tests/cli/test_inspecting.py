@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt.cli import streaming
 from tests.cli.commands import CORPUS, cli, cli_json, flip_a_bit, step_folder
 
 
@@ -171,9 +170,8 @@ def test_diff_gives_structure_and_the_largest_difference_of_each_leaf(tmp_path):
     assert "Differences in 13 of 15 leaves" in cli("diff", tmp_path / "0", tmp_path / "1", status=1)
 
 
-def test_large_arrays_are_read_in_parts_with_the_same_results(tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "_LARGEST_PART", 3 << 20)
-    values = np.arange(3 * 900_001, dtype=np.float32).reshape(3, -1)
+def test_large_arrays_are_read_in_parts_with_the_same_results(tmp_path):
+    values = np.arange(3 * 3_000_001, dtype=np.float32).reshape(3, -1)
     jaxckpt.save(tmp_path / "a", {"w": values})
     for copy in ("copy", "copy.safetensors"):
         cli("convert", tmp_path / "a", tmp_path / copy)

@@ -44,21 +44,31 @@ class CountingMessages:
             self.values = {k: value for k, value in self.values.items() if not k.startswith(folder)}
 
 
-def simulated_hosts(count, folder):
-    """The store, and a function that makes each host do one timed save."""
+def simulated_job(count, folder, **options):
+    """The store, and a function that calls `work(host, checkpointer)` on every host."""
     messages = CountingMessages()
     clusters = [Cluster(host, count, messages, "job") for host in range(count)]
     with mock.patch.object(Cluster, "of_job", side_effect=clusters):
-        checkpointers = [jaxckpt.Checkpointer(folder, every_secs=0) for _ in clusters]
+        checkpointers = [jaxckpt.Checkpointer(folder, **options) for _ in clusters]
+
+    def on_all(work):
+        with ThreadPoolExecutor(count) as pool:
+            return list(pool.map(work, range(count), checkpointers))
+
+    return messages, on_all
+
+
+def simulated_hosts(count, folder, position=int, **options):
+    """The store, and a function that makes each host do one timed save."""
+    messages, on_all = simulated_job(count, folder, every_secs=0, **options)
 
     def save_on_all(step):
-        def save(host):
-            state = {"w": np.ones(4), "position": jaxckpt.PerHost(host)}
-            assert checkpointers[host].maybe_save(step, state)
-            checkpointers[host].wait()
+        def save(host, checkpointer):
+            state = {"w": np.ones(4), "position": jaxckpt.PerHost(position(host))}
+            assert checkpointer.maybe_save(step, state)
+            checkpointer.wait()
 
-        with ThreadPoolExecutor(count) as pool:
-            list(pool.map(save, range(count)))
+        on_all(save)
 
     return messages, save_on_all
 

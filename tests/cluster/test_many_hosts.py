@@ -1,3 +1,6 @@
+import numpy as np
+import pytest
+
 import jaxckpt
 from tests.cluster.simulation import messages_per_save, simulated_hosts
 
@@ -8,8 +11,9 @@ def test_messages_grow_in_step_with_the_hosts(tmp_path):
     assert jaxckpt.load(tmp_path / "64")["position"] == list(range(64))
 
 
-def test_old_messages_are_deleted(tmp_path):
-    messages, save_on_all = simulated_hosts(3, tmp_path)
+@pytest.mark.parametrize("gather", [False, True])
+def test_old_messages_are_deleted(tmp_path, gather):
+    messages, save_on_all = simulated_hosts(3, tmp_path, np.arange, gather=gather)
     sizes = set()
     for step in range(10):
         save_on_all(step)

@@ -1,13 +1,14 @@
 """What a job of several processes saves and restores. Each `on_*` function runs on every host."""
 
-import os
 import shutil
+import sys
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors
 from jax.sharding import AxisType, NamedSharding
 
 import jaxckpt
@@ -122,7 +123,10 @@ def assert_is_step(state, step):
 
 
 def on_two_sharded_hosts(host, folder):
+    sys.modules.update(orbax=None)  # Grain would import it.
     import grain
+
+    del sys.modules["orbax"]
 
     def records():
         return iter(grain.MapDataset.range(40).shuffle(seed=0)[host::2].to_iter_dataset())
@@ -158,6 +162,7 @@ def on_two_sharded_hosts(host, folder):
     with Checkpointer(Path(folder, "run/../dims[64,64] 5%\\é")) as checkpointer:
         checkpointer.save(6, sharded_state(6))
         assert_is_step(checkpointer.restore(sharded_state(0)).state, 6)
+    assert not {"orbax", "tensorstore", "tensorflow"} & set(sys.modules)
     Checkpointer(Path(folder, "never closed")).save(5, sharded_state(5))
 
 
@@ -166,14 +171,6 @@ def from_two_hosts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pod")
     run_pod(2, on_two_sharded_hosts, folder)
     return folder
-
-
-def sharded_folder(run, step):
-    return next(Path(run).glob(f"step_{step:08d}/sharded-*"))
-
-
-def largest_file(folder):
-    return max((file for file in folder.rglob("*") if file.is_file()), key=os.path.getsize)
 
 
 def test_sharded_state_opens_as_numpy_on_one_machine(from_two_hosts):
@@ -185,43 +182,18 @@ def test_sharded_state_opens_as_numpy_on_one_machine(from_two_hosts):
         loaded = jaxckpt.load(from_two_hosts / name)
         loaded["keys"] = jax.random.key_data(loaded["keys"])
         assert_same({name: loaded[name] for name in sharded_values(step)}, sharded_values(step))
-    assert not list(from_two_hosts.glob("gathered*/*/sharded-*"))
+    assert {file.name.split("-")[2] for file in from_two_hosts.glob("gathered*/*/arrays-*")} == {
+        "0000"
+    }
 
 
-def test_stock_orbax_opens_the_sharded_part_and_notices_a_flipped_bit(from_two_hosts, tmp_path):
-    import orbax.checkpoint as ocp
-
-    folder = shutil.copytree(sharded_folder(from_two_hosts / "run", 3), tmp_path / "copy")
-    as_numpy = {f"a{number}": ocp.RestoreArgs(restore_type=np.ndarray) for number in range(7)}
-    restored = ocp.PyTreeCheckpointer().restore(folder, restore_args=as_numpy)
-    assert bits(restored["a0"]) == bits(sharded_values(3)["rows"])
-    flip_bit(largest_file(folder), 1 << 20)
-    with pytest.raises(Exception, match="DATA_LOSS"):
-        ocp.PyTreeCheckpointer().restore(folder, restore_args=as_numpy)
-
-
-@pytest.mark.parametrize("harm", ["flip", "cut", "delete", "swap"])
-def test_no_harm_to_a_sharded_file_gives_wrong_values(from_two_hosts, tmp_path, harm):
-    run = shutil.copytree(from_two_hosts / "run", tmp_path / "run")
-    sound, folder = jaxckpt.load(run), sharded_folder(run, 3)
-    files, caught = [file for file in folder.rglob("*") if file.is_file()], 0
-    others = [file for file in sharded_folder(run, 2).rglob("*") if file.is_file()]
-    for file in files:
-        data = file.read_bytes()
-        if harm == "flip":
-            flip_bit(file, len(data) // 2)
-        elif harm == "delete":
-            file.unlink()
-        else:
-            nearest = min(others, key=lambda other: abs(other.stat().st_size - len(data)))
-            file.write_bytes(data[: len(data) // 2] if harm == "cut" else nearest.read_bytes())
-        try:
-            assert_same(jaxckpt.load(run, step=3), sound)
-        except jaxckpt.CorruptError as error:
-            assert folder.name in str(error)
-            caught += 1
-        file.write_bytes(data)
-    assert caught >= 3
+def test_the_safetensors_library_opens_each_hosts_chunks(from_two_hosts):
+    files = sorted(from_two_hosts.glob("run/step_00000003/arrays-*"))
+    for file, rows in zip(files, (0, 1200), strict=True):
+        with safetensors.safe_open(file, "numpy") as opened:
+            chunk = opened.get_tensor(f"rows[{rows}:{rows + 600}]")
+            assert bits(chunk) == bits(sharded_values(3)["rows"][rows : rows + 600])
+            assert f"a[{rows // 200}:{rows // 200 + 6},6:12]" in opened.keys()  # noqa: SIM118
 
 
 def on_three_other_hosts(host, folder):
@@ -249,7 +221,7 @@ def on_three_other_hosts(host, folder):
                 shard(0 * values, *spec)
             )
         assert_holds(restored.state, values)
-        assert sum(sizes) <= values.nbytes / 3 + (8 << 20)
+        assert sum(sizes) < 1.3 * values.nbytes / 3
 
 
 def test_three_hosts_restore_what_two_or_one_wrote_and_read_little_more_than_their_share(
@@ -258,7 +230,7 @@ def test_three_hosts_restore_what_two_or_one_wrote_and_read_little_more_than_the
     shutil.copytree(from_two_hosts / "run", tmp_path / "run")
     damaged = shutil.copytree(from_two_hosts / "run", tmp_path / "damaged")
     first_row = sharded_values(3)["rows"][0, :8].tobytes()
-    for file in sharded_folder(damaged, 3).rglob("d/*"):
+    for file in damaged.glob("step_00000003/arrays-*"):
         if (position := file.read_bytes().find(first_row)) >= 0:
             flip_bit(file, position)
     values = np.random.default_rng(0).integers(1 << 32, size=(3600, 4200), dtype="u4").view("f4")

@@ -13,12 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxckpt
+from jaxckpt.arrays.lazy import Request
+from jaxckpt.arrays.lazy import read as read_lazily
 from jaxckpt.buffers import MIB, allocate
-from jaxckpt.format import layout
-from jaxckpt.format.reader import Request
+from jaxckpt.run.finding import use_checkpoint
+from jaxckpt.saving import plan
 from jaxckpt.storage import direct_io, locate
 from jaxckpt.storage.write_race import WriteRace
-from jaxckpt.store.finding import use_checkpoint
 from tests.support import assert_same, counting_reads, flip_bit
 
 STATE = {"params": {"w": np.arange(6.0).reshape(2, 3).T, "odd": np.arange(3, dtype="i1")}, "n": 1}
@@ -41,9 +42,24 @@ def test_the_manifest_is_strict_json_with_the_documented_checksums(tmp_path):
     data = (tmp_path / "manifest.json").read_bytes()
     manifest = json.loads(data, parse_constant=pytest.fail)
     assert manifest["checksum"] == xxhash.xxh3_128_hexdigest(data[47:])
-    ((file, offset, size, checksums),) = manifest["tree"]["params"]["odd"][1]["pieces"]
-    stored = (tmp_path / manifest["files"][file]["name"]).read_bytes()[offset : offset + size]
+    number = manifest["tree"]["params"]["odd"][1]["number"]
+    chunks = manifest["writers"][0]["index"]["chunks"]
+    ((_, _, file, offset, size, checksums),) = [each for each in chunks if each[0] == number]
+    name = f"arrays-{manifest['token']}-0000-{file:03d}.safetensors"
+    stored = (tmp_path / name).read_bytes()[offset : offset + size]
     assert (stored, checksums) == (b"\0\1\2", [xxhash.xxh3_128_hexdigest(stored)])
+
+
+def test_a_file_of_arrays_holds_nothing_that_names_its_step(tmp_path):
+    with jaxckpt.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, STATE)
+        checkpointer.save(2, STATE)
+    one, other = sorted(tmp_path.rglob("*.safetensors"))
+    assert one.read_bytes() == other.read_bytes()
+    first, second = (
+        json.loads((each.parent / "manifest.json").read_bytes()) for each in (one, other)
+    )
+    assert (first["follows"], second["follows"]) == (None, first["token"])
 
 
 def test_a_step_can_be_copied_anywhere_and_pass_through_an_editor(tmp_path):
@@ -69,10 +85,10 @@ def test_no_flipped_bit_in_one_file_gives_wrong_values(tmp_path):
 def test_a_changed_key_in_one_file_fails_verification(tmp_path):
     path = tmp_path / "a.safetensors"
     jaxckpt.save(path, STATE)
-    use_checkpoint(locate(path), None, lambda reader: reader.verify_rest())
+    use_checkpoint(locate(path), None, lambda checkpoint: checkpoint.verify_rest())
     flip_bit(path, path.read_bytes().rindex(b"params/odd"))
     with pytest.raises(jaxckpt.CorruptError):
-        use_checkpoint(locate(path), None, lambda reader: reader.verify_rest())
+        use_checkpoint(locate(path), None, lambda checkpoint: checkpoint.verify_rest())
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +97,7 @@ def cut(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cut")
     values = np.random.default_rng(0).integers(1 << 15, size=(37, 701, 503), dtype="i2")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layout, "LARGEST_PIECE", 9 * MIB)
+        patch.setattr(plan, "LARGEST_CHUNK", 9 * MIB)
         with jaxckpt.Checkpointer(folder) as checkpointer:
             checkpointer.save(1, {"w": values})
             checkpointer.save(1, {"w": np.asfortranarray(values)})
@@ -97,9 +113,9 @@ def test_a_large_array_is_cut_into_rows_in_several_files(cut):
     assert np.array_equal(jaxckpt.load(folder)["w"], values)
 
 
-def read_regions(folder, regions):
-    def read(reader):
-        return dict(reader.read([Request(reader.tree["w"], region) for region in regions]))
+def read_boxes(folder, boxes):
+    def read(checkpoint):
+        return dict(read_lazily([Request(checkpoint.tree["w"], box) for box in boxes]))
 
     return use_checkpoint(locate(folder), None, read)
 
@@ -112,17 +128,17 @@ def spans(size):
 
 @settings(max_examples=25)
 @given(st.lists(st.tuples(spans(37), spans(701), spans(503)), min_size=1, max_size=3))
-def test_any_region_can_be_read(cut, regions):
+def test_any_region_can_be_read(cut, boxes):
     folder, values = cut
-    read = read_regions(folder, regions)
-    for number, region in enumerate(regions):
-        assert np.array_equal(read[number], values[tuple(slice(*span) for span in region)])
+    read = read_boxes(folder, boxes)
+    for number, box in enumerate(boxes):
+        assert np.array_equal(read[number], values[tuple(slice(*span) for span in box)])
 
 
 def test_a_slice_of_rows_reads_only_its_blocks(cut):
     with counting_reads() as sizes:
-        read_regions(cut[0], [((13, 15), (0, 701), (0, 503))])
-    assert sizes == [4 * MIB]
+        read_boxes(cut[0], [((13, 15), (0, 701), (0, 503))])
+    assert 2 * 701 * 503 * 2 <= sum(sizes) <= 2 * MIB
 
 
 @pytest.mark.parametrize("direct", [False, True])

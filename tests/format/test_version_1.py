@@ -12,7 +12,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt import cli
-from tests.support import assert_same
+from tests.support import assert_same, flip_bit
 
 SAMPLES = Path(__file__).parent / "version_1"
 
@@ -59,6 +59,44 @@ def test_a_run_resumes_and_goes_on(tmp_path):
         checkpointer.save(step, state)
         checkpointer.save(step + 1, state)
     assert jaxckpt.steps(run) == [10, 11]
+
+
+@pytest.mark.parametrize("name", ["sharded", "sharded-constants"])
+def test_a_sharded_run_goes_on_under_the_same_retention(tmp_path, name):
+    run = shutil.copytree(SAMPLES / name, tmp_path / "dims[64,64] 5%\\é")
+    with jaxckpt.Checkpointer(run) as checkpointer:
+        state = checkpointer.restore().state
+        checkpointer.save(10, state, metrics={"loss": 1})
+        assert checkpointer.restore().metrics["loss"] == 1
+        first = jax.tree.leaves(state)[-1]
+        first.view("u1").flat[-1] ^= 1
+        with pytest.raises(jaxckpt.ConflictError, match="other values"):
+            checkpointer.save(10, state)
+        checkpointer.save(11, state)
+        assert checkpointer.steps() == [10, 11]
+        checkpointer.save(12, state)
+    assert sorted(path.name for path in run.iterdir()) == ["step_00000011", "step_00000012"]
+
+
+@pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
+def test_no_harm_to_a_sharded_file_gives_wrong_values(tmp_path, harm):
+    run = shutil.copytree(SAMPLES / "sharded", tmp_path / "run")
+    caught = 0
+    for file in [file for file in run.glob("*/sharded-*/**/*") if file.is_file()]:
+        data = file.read_bytes()
+        if harm == "flip":
+            flip_bit(file, len(data) // 2)
+        elif harm == "cut":
+            file.write_bytes(data[: len(data) // 2])
+        else:
+            file.unlink()
+        try:
+            assert_same(jaxckpt.load(run, step=10, only="state"), sharded_state())
+        except jaxckpt.CorruptError as error:
+            assert "sharded-" in str(error)
+            caught += 1
+        file.write_bytes(data)
+    assert caught >= 3
 
 
 def test_sharded_opens():

@@ -15,15 +15,15 @@ import numpy as np
 from flax import serialization
 
 import jaxckpt
-from jaxckpt import foreign
+from jaxckpt import interop
+from jaxckpt.arrays.lazy import LazyArray, Request
+from jaxckpt.arrays.lazy import read as read_lazily
 from jaxckpt.errors import CheckpointError
 from jaxckpt.format import manifest
-from jaxckpt.format.reader import Request
-from jaxckpt.format.step_reader import StepReader
+from jaxckpt.format.opening import OwnCheckpoint
 from jaxckpt.storage import locate
-from jaxckpt.tree.stored import StoredArray
-from tests.foreign import examples
-from tests.foreign.reading import CORPUS, SAMPLES, leaves
+from tests.interop import examples
+from tests.interop.reading import CORPUS, SAMPLES, leaves
 
 _MOST_BYTES = 1 << 24
 """Of the arrays that are read. The limits allow more, which would only slow the fuzzer."""
@@ -46,24 +46,24 @@ def seeds(names):
     return [TARGETS[name].letter + seed for name in names for seed in TARGETS[name].seeds()]
 
 
-def _read_all(reader):
+def _read_all(checkpoint):
     """Through the reader, which must keep its word, and then as a user would."""
-    if reader is None:
+    if checkpoint is None:
         return
-    with reader:
-        arrays = [leaf for _, leaf in leaves(reader.tree) if isinstance(leaf, StoredArray)]
-        jaxckpt.info(reader.location)
+    with checkpoint:
+        arrays = [leaf for _, leaf in leaves(checkpoint.tree) if isinstance(leaf, LazyArray)]
+        jaxckpt.info(checkpoint.location)
         if sum(array.nbytes for array in arrays) > _MOST_BYTES or len(arrays) > 200:
             return
-        for number, values in reader.read([Request(array) for array in arrays]):
+        for number, values in read_lazily([Request(array) for array in arrays]):
             assert (values.shape, values.dtype) == (arrays[number].shape, arrays[number].dtype)
             assert values.flags.writeable and not values.dtype.hasobject
-    jaxckpt.load(reader.location)
+    jaxckpt.load(checkpoint.location)
 
 
 def _file(data, scratch):
     (scratch / "file").write_bytes(data)
-    _read_all(foreign.open_checkpoint(locate(scratch / "file")))
+    _read_all(interop.open_checkpoint(locate(scratch / "file")))
 
 
 def _pickle_seeds():
@@ -127,8 +127,8 @@ def _file_in_folder(letter, original, name):
         if not folder.exists():
             shutil.copytree(original, folder)
         (folder / name).write_bytes(data)
-        foreign.find_any(locate(folder))
-        _read_all(foreign.open_checkpoint(locate(folder)))
+        interop.find_any(locate(folder))
+        _read_all(interop.open_checkpoint(locate(folder)))
 
     return Target(letter, run_target, lambda: [(original / name).read_bytes()])
 
@@ -150,7 +150,7 @@ def _manifest(data, scratch):
         _write_our_step(scratch / "step")
     (scratch / "step/manifest.json").write_bytes(manifest.seal(data))
     parsed = manifest.loads(manifest.seal(data), "the manifest")
-    _read_all(StepReader(locate(scratch / "step"), parsed))
+    _read_all(OwnCheckpoint(locate(scratch / "step"), parsed))
 
 
 def _manifest_seeds():

@@ -11,7 +11,8 @@ import numpy as np
 import jaxckpt
 from jaxckpt import Checkpointer, Keep
 from jaxckpt.format import names
-from jaxckpt.format.manifest import seal
+from jaxckpt.format.manifest import read_manifest, seal
+from jaxckpt.storage import locate
 
 KEEP_ALL = Keep(last=None)
 
@@ -54,8 +55,8 @@ def step_folder(folder, step):
 
 
 def files_of(step):
-    """The names that the manifest in this folder lists."""
-    return {file["name"] for file in json.loads((step / names.MANIFEST).read_bytes())["files"]}
+    """The names that belong to the manifest in this folder."""
+    return set(read_manifest(locate(step)).payload)
 
 
 def arrays_file(folder, step):

@@ -12,8 +12,9 @@ import pytest
 
 import jaxckpt
 from jaxckpt import Checkpointer, Keep, NotFoundError, StorageError
-from jaxckpt.format import layout, names
+from jaxckpt.format import names
 from jaxckpt.format.removal import ABANDONED_AFTER_SECS
+from jaxckpt.saving import plan
 from tests.guarantees import disk
 from tests.guarantees.runs import (
     KEEP_ALL,
@@ -59,7 +60,7 @@ each_scenario = pytest.mark.parametrize("scenario", SCENARIOS.values(), ids=SCEN
 
 @pytest.fixture(autouse=True)
 def two_files_to_a_step(monkeypatch):
-    monkeypatch.setattr(layout, "_SMALLEST_FILE", 1000)
+    monkeypatch.setattr(plan, "_SMALLEST_FILE", 1000)
 
 
 def prepare(scenario, root):

@@ -8,8 +8,9 @@ import pytest
 
 import jaxckpt
 from jaxckpt import Checkpointer, CorruptError, Keep, NotFoundError
-from jaxckpt.format import layout, names
-from jaxckpt.format.checksums import BLOCK_SIZE
+from jaxckpt.format import names
+from jaxckpt.format.checksums import LARGEST_BLOCK
+from jaxckpt.saving import plan
 from tests.guarantees.runs import (
     KEEP_ALL,
     arrays_file,
@@ -27,7 +28,7 @@ from tests.guarantees.runs import (
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Steps 1 and 2, each with a manifest, two files of arrays and a pickle."""
-    monkeypatch.setattr(layout, "_SMALLEST_FILE", 1000)
+    monkeypatch.setattr(plan, "_SMALLEST_FILE", 1000)
     save_steps(tmp_path / "run", [1, 2], allow_pickle=True)
     assert len(list(step_folder(tmp_path / "run", 2).iterdir())) >= 3
     return tmp_path / "run"
@@ -124,9 +125,9 @@ def test_a_whole_step_under_another_number_is_not_taken_for_that_step(run):
 
 
 def test_every_block_of_a_large_array_is_checked(tmp_path):
-    jaxckpt.save(tmp_path / "model", {"w": np.zeros(3 * BLOCK_SIZE + 5, np.uint8)})
+    jaxckpt.save(tmp_path / "model", {"w": np.zeros(3 * LARGEST_BLOCK + 5, np.uint8)})
     [file] = (tmp_path / "model").glob("arrays-*")
-    for position in (-1, -6, -6 - BLOCK_SIZE, -5 - 3 * BLOCK_SIZE):
+    for position in (-1, -6, -6 - LARGEST_BLOCK, -5 - 3 * LARGEST_BLOCK):
         flip_bit(file, position)
         with pytest.raises(CorruptError, match=file.name):
             jaxckpt.load(tmp_path / "model")

@@ -146,9 +146,9 @@ folder, limit = sys.argv[1], int(sys.argv[2])
 resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 write = local.LocalLocation.write_files
 
-def write_late(self, files):
+def write_late(self, *arguments):
     threading.main_thread().join()
-    write(self, files)
+    write(self, *arguments)
 
 local.LocalLocation.write_files = write_late
 

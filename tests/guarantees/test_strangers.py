@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import jaxckpt
 from jaxckpt import CorruptError, UnsupportedError, limits
 from jaxckpt.format import names
 from jaxckpt.format.checksums import checksum
-from jaxckpt.format.manifest import seal
+from jaxckpt.format.manifest import VERSION, seal
 from tests.guarantees import disk
 from tests.guarantees.runs import (
     arrays_file,
@@ -27,6 +28,7 @@ from tests.guarantees.runs import (
 )
 
 MIB = 1 << 20
+VERSION_1 = Path(__file__).parents[1] / "format" / "version_1"
 
 
 @pytest.fixture
@@ -37,6 +39,11 @@ def run(tmp_path):
 @pytest.fixture
 def step(run):
     return step_folder(run, 2)
+
+
+@pytest.fixture
+def old_step(tmp_path):
+    return step_folder(shutil.copytree(VERSION_1 / "plain", tmp_path / "old"), 10)
 
 
 def peak_memory_of_refusal(path, error, match=None):
@@ -58,13 +65,16 @@ def test_a_forged_manifest_that_changes_nothing_loads(step):
 @pytest.mark.parametrize(
     "form", ["../{}", "{outside}/{}", "x/../../{}", "..\\{}", "file://{outside}/{}"]
 )
-@pytest.mark.parametrize("field", ["files", "objects", "sharded"])
-def test_no_name_in_a_manifest_leads_out_of_its_folder(run, step, form, field):
-    inside = arrays_file(run, 2)
+@pytest.mark.parametrize("field", ["token", "files", "objects", "sharded"])
+def test_no_name_in_a_manifest_leads_out_of_its_folder(old_step, form, field):
+    step, run = old_step, old_step.parent
+    inside = arrays_file(run, 10)
     shutil.copy(inside, run)
     name = form.format(inside.name, outside=run)
     with forged(step) as document:
-        if field == "files":
+        if field == "token":  # From format 2 on, all names are made from it.
+            document.update(version=2, token=name)
+        elif field == "files":
             document["files"][0]["name"] = name
         else:
             document[field] = name
@@ -78,7 +88,7 @@ def test_no_name_in_a_manifest_leads_out_of_its_folder(run, step, form, field):
     with disk.intercepted(watch, ["open"]), pytest.raises(CorruptError, match="manifest"):
         jaxckpt.load(step, allow_pickle=True)
     assert set(opened) <= {str(step), str(step / names.MANIFEST)}
-    save_steps(run, [3, 4], jaxckpt.Keep(last=1))
+    save_steps(run, [13, 14], jaxckpt.Keep(last=1))
     assert (run / inside.name).exists()
 
 
@@ -93,10 +103,8 @@ class Trap:
 def test_reading_runs_no_code_unless_pickles_are_allowed(run, step, tmp_path):
     trap = pickle.dumps(Trap(tmp_path / "sprung"))
     with forged(step) as document:
-        document["objects"] = names.objects_file(document["token"])
-        record = {"size": len(trap), "head": len(trap), "checksum": checksum(trap)}
-        document["files"].append({"name": document["objects"], **record})
-        (step / document["objects"]).write_bytes(trap)
+        document["objects"] = [len(trap), checksum(trap)]
+        (step / names.objects_file(document["token"])).write_bytes(trap)
     assert version_of(jaxckpt.load(step)) == version_of(jaxckpt.load(step, state_of(0))) == 2
     assert newest(run) == (2, 2) and jaxckpt.info(run).step == 2
     assert not (tmp_path / "sprung").exists()
@@ -113,43 +121,61 @@ def test_bytes_never_become_pointers(step, dtype):
         jaxckpt.load(step)
 
 
-@pytest.mark.parametrize("lie", ["shape", "piece", "file", "head", "overlap"])
+@pytest.mark.parametrize("lie", ["shape", "chunk", "file", "objects", "twins", "overlap", "cuts"])
 def test_declared_sizes_are_checked_before_memory_is_taken(step, lie, monkeypatch):
     size = 1 << 36
     with forged(step) as document:
-        array = document["tree"]["w"][1]
-        if lie == "overlap":
+        array, index = document["tree"]["w"][1], document["writers"][0]["index"]
+        if lie == "twins":
             document["tree"] = ["list", [["array", array]] * 1000]
-        elif lie == "head":
-            document["objects"] = names.objects_file(document["token"])
-            record = {"size": 1, "head": size, "checksum": ""}
-            document["files"].append({"name": document["objects"], **record})
-            (step / document["objects"]).write_bytes(b"x")
+        elif lie == "overlap":
+            document["tree"] = ["list", [["array", {**array, "number": n}] for n in range(1000)]]
+            index["chunks"] = [[n, *index["chunks"][0][1:]] for n in range(1000)]
+        elif lie == "objects":
+            document["objects"] = [size, ""]
+            (step / names.objects_file(document["token"])).write_bytes(b"x")
         else:
+            array.update(shape=[size // 4], block=4 * MIB, cuts=[size // 4 if lie == "cuts" else 1])
+        if lie in ("chunk", "file"):
+            index["chunks"] = [[array["number"], 0, 0, 0, size, ["0" * 32] * (size // (4 * MIB))]]
+        if lie == "file":
+            index["files"][0][0] = 2 * size
+    monkeypatch.setattr("jaxckpt.format.chunks.allocate", lambda *given, **named: pytest.fail(lie))
+    with pytest.raises(CorruptError):
+        jaxckpt.load(step, allow_pickle=True)
+
+
+@pytest.mark.parametrize("lie", ["shape", "piece", "file", "overlap"])
+def test_declared_sizes_are_checked_in_format_1_too(old_step, lie, monkeypatch):
+    size = 1 << 36
+    with forged(old_step) as document:
+        array = document["tree"]["params"]["w"][1]
+        document["tree"] = ["list", [["array", array]] * (1000 if lie == "overlap" else 1)]
+        if lie != "overlap":
             array["shape"] = [size // 4]
         if lie in ("piece", "file"):
             array["pieces"] = [[0, 0, size, ["0" * 32] * (size // document["block_size"])]]
         if lie == "file":
             document["files"][0]["size"] = 2 * size
-    monkeypatch.setattr("jaxckpt.format.blocks.allocate", lambda *given, **named: pytest.fail(lie))
+    monkeypatch.setattr("jaxckpt.format.chunks.allocate", lambda *given, **named: pytest.fail(lie))
     with pytest.raises(CorruptError):
-        jaxckpt.load(step, allow_pickle=True)
+        jaxckpt.load(old_step)
 
 
 def test_a_newer_format_says_to_upgrade_and_is_no_reason_to_go_back(run, step):
     with forged(step) as document:
         document.clear()
-        document.update(version=2, everything="else is different")
+        document.update(version=VERSION + 1, everything="else is different")
     before = disk.image_of(run)
     for read in (jaxckpt.load, jaxckpt.info, lambda run: jaxckpt.Checkpointer(run).restore()):
-        with pytest.raises(UnsupportedError, match=r"version 2.*[Uu]pgrade"):
+        with pytest.raises(UnsupportedError, match=rf"version {VERSION + 1}.*[Uu]pgrade"):
             read(run)
     assert disk.image_of(run) == before
 
 
 def test_retention_leaves_a_step_of_a_newer_format_alone(run):
     with forged(step_folder(run, 1)) as document:
-        document["version"] = 2
+        document["version"] = VERSION + 1
     before = disk.image_of(step_folder(run, 1))
     save_steps(run, [3], jaxckpt.Keep(last=1))
     assert disk.image_of(step_folder(run, 1)) == before and newest(run) == (3, 3)

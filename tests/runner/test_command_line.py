@@ -100,3 +100,27 @@ def test_an_own_loop_gets_a_checkpointer_from_the_checkpoint_flags_alone(tmp_pat
         for step in range(1, 10):
             ckpt.maybe_save(step, {"step": step})
     assert jaxckpt.steps(tmp_path) == kept
+
+
+def test_the_memory_flags_reach_the_checkpointer(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxckpt.runner.checkpoint_flags.Checkpointer", dict)
+    runner.define_checkpoint_flags(values := flags.FlagValues())
+    values(["program", f"--checkpoint_dir={tmp_path}", "--staging=device", "--host_memory=1.5GiB"])
+    options = runner.checkpointer_from_flags(values)
+    assert (options["staging"], options["host_memory"]) == ("device", 3 << 29)
+    with pytest.raises(flags.IllegalFlagValueError, match="such as 500MB"):
+        values(["program", "--host_memory=lots"])
+
+
+@pytest.mark.parametrize("defined", ["before", "after"])
+def test_a_programs_own_flag_wins_over_a_newer_one_of_ours(tmp_path, defined):
+    values = flags.FlagValues()
+    definitions = [
+        lambda: flags.DEFINE_string("staging", "bucket", "The program's own.", values),
+        lambda: runner.define_checkpoint_flags(values),
+    ]
+    for define in definitions if defined == "before" else reversed(definitions):
+        define()
+    values(["program", f"--checkpoint_dir={tmp_path}", "--staging=elsewhere"])
+    assert runner.checkpointer_from_flags(values).steps() == []
+    assert values.staging == "elsewhere"

@@ -6,8 +6,10 @@ import sys
 import threading
 import weakref
 
+import numpy as np
 import pytest
 
+import jaxckpt
 from jaxckpt import Checkpointer
 from jaxckpt.buffers import MIB
 from jaxckpt.errors import ConflictError, NotFoundError, StorageError, UnsupportedError
@@ -284,3 +286,30 @@ threading.Thread(target=write).start()
         entry.name: locate(f"{bucket}/{entry.name}").size() for entry in locate(bucket).entries()
     }
     assert sizes == {"a": LARGE, "b": LARGE, "manifest.json": 4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("host_memory", "expected"), [(None, 32), (64 * MIB, 4)])
+def test_a_restore_keeps_32_reads_in_flight_within_host_memory(
+    proxy, bucket, host_memory, expected
+):
+    jaxckpt.save(f"{bucket}/a", state := [np.full(MIB // 8, n) for n in range(64)])
+    together, lock, in_flight, most = (
+        threading.Barrier(expected, timeout=60),
+        threading.Lock(),
+        [],
+        [0],
+    )
+
+    def wait_for_others(request):
+        if request.headers.get("range"):
+            with lock:
+                in_flight.append(request)
+                most[0] = max(most[0], len(in_flight))
+            together.wait()
+            in_flight.pop()
+
+    proxy.fault = wait_for_others
+    checkpointer = jaxckpt.Checkpointer(f"{bucket}/a", read_only=True, host_memory=host_memory)
+    assert np.array_equal(checkpointer.restore().state, state)
+    assert (most[0], together.broken) == (expected, False)

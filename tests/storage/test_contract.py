@@ -37,7 +37,9 @@ def folder(request, tmp_path, monkeypatch):
     elif request.param == "gfile":
         place = locate(f"file://{tmp_path}")
         assert isinstance(place, MountedGfileLocation)
-    elif request.param == "gfile-alone":  # The code that serves gs://, with no help from `os`.
+    elif (
+        request.param == "gfile-alone"
+    ):  # Most of the code that serves gs://, with no help from `os`.
         place = GfileLocation(f"file://{tmp_path}")
     else:
         scheme, name = request.param.split("-")

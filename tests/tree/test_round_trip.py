@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import jaxckpt
-from tests.support import assert_same, bits
+from tests.support import assert_same, bits, like_real_state
 
 SMALL_DTYPES = [
     "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e8m0fnu",
@@ -169,9 +169,11 @@ keys = (
     | st.tuples(st.integers(0, 1), st.text("a/", max_size=1))
 )
 shapes = arrays.array_shapes(min_dims=0, min_side=0, max_side=4)
+large_shapes = st.sampled_from([(4,), (768,), (8, 100), (4, 70_000)])
 leaves = (
     scalars
     | arrays.arrays(arrays.scalar_dtypes(), shapes)
+    | st.builds(np.full, large_shapes, st.sampled_from([0, 1, 0.02]), st.sampled_from(["f4", "f2"]))
     | arrays.arrays("i2", shapes).map(lambda values: values.T)
     | arrays.arrays("u2", shapes).map(lambda values: jax.device_put(values.view("bfloat16")))
 )
@@ -180,6 +182,7 @@ trees = st.recursive(
     lambda inner: (
         st.lists(inner, max_size=3)
         | st.lists(inner, max_size=3).map(tuple)
+        | inner.map(lambda each: [each, each])
         | st.dictionaries(keys, inner, max_size=4)
     ),
     max_leaves=12,
@@ -193,3 +196,37 @@ def test_random_trees_round_trip(tmp_path_factory, tree, name):
     jaxckpt.save(path, tree)
     assert_same(jaxckpt.load(path), tree)
     assert_same(jaxckpt.load(path, zeroed(tree)), tree)
+
+
+@pytest.mark.skipif(jax.local_device_count() < 4, reason="needs four devices")
+@pytest.mark.usefixtures("each_kind_of_device")
+@settings(max_examples=30)
+@given(
+    seed=st.integers(0, 1000),
+    dtype=st.sampled_from(["float32", "bfloat16", "int4", "float8_e5m2", "bool", "complex64"]),
+    shape=st.sampled_from([(4, 4), (8, 12, 3), (4, 100_000)]),
+    specs=st.lists(
+        st.sampled_from([(), ("a",), (None, "b"), ("b", "a"), (("a", "b"),)]),
+        min_size=4,
+        max_size=4,
+    ),
+    staging=st.sampled_from(["host", "device"]),
+    host_memory=st.sampled_from([None, 100, 3 << 20]),
+)
+def test_sharded_trees_round_trip_onto_any_sharding(
+    tmp_path_factory, seed, dtype, shape, specs, staging, host_memory
+):
+    random, values = np.random.default_rng(seed), []
+    for _ in specs:
+        values.append(like_real_state(random, shape, dtype, values))
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("a", "b"))
+    shardings = [jax.NamedSharding(mesh, jax.P(*spec)) for spec in specs]
+    state, other = jax.device_put(values, shardings), jax.device_put(values, shardings[::-1])
+    folder = tmp_path_factory.mktemp("sharded")
+    with jaxckpt.Checkpointer(folder, staging=staging, host_memory=host_memory) as checkpointer:
+        checkpointer.save(1, state)
+        restored = checkpointer.restore(other).state
+        checkpointer.save(1, restored)  # Equal values never conflict.
+    assert [each.sharding for each in restored] == shardings[::-1]
+    assert_same(restored, values)
+    assert_same(jaxckpt.load(folder), values)

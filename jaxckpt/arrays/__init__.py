@@ -1,0 +1,1 @@
+"""Arrays as descriptions, boxes of them, and arrays that are not read yet."""

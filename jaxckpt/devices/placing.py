@@ -1,0 +1,184 @@
+"""From the host to the devices: builds one array from the boxes that are read for it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.layout import Format
+
+from jaxckpt.arrays import boxes
+from jaxckpt.arrays.boxes import Box, box_index, box_shape, whole
+from jaxckpt.arrays.kinds import numpy_to_torch
+from jaxckpt.arrays.lazy import LazyArray, Request
+from jaxckpt.arrays.streaming import in_parts
+from jaxckpt.buffers import Array
+from jaxckpt.devices import collectives, internals, programs, shardings
+from jaxckpt.devices.exchange import Detour
+from jaxckpt.devices.targets import Target
+
+
+class Assembly:
+    """Takes the values of its `requests` in any order, and sends them on as soon as it can."""
+
+    __slots__ = ("_array", "_detour", "_held", "_placed", "_put", "_target", "requests")
+
+    def __init__(
+        self, array: LazyArray, target: Target, detour: Detour | None, put: internals.UncommittedPut
+    ) -> None:
+        self._array, self._target, self._detour, self._put = array, target, detour, put
+        self._held: dict[Any, Any] = {}
+        self._placed: Any = None
+        wanted = _wanted(target.sharding, array.shape, target.copies, detour)
+        self.requests: Sequence[Request] = [Request(array, box) for box in wanted]
+
+    def add(self, box: Box | None, values: Array) -> Any:
+        """Returns the transfers that this started, which hold host memory until they end."""
+        self._held[box] = values
+        if len(self._held) == len(self.requests):
+            self._placed, self._held = self._from_host(self._held), {}
+        return self._placed
+
+    def result(self) -> Any:
+        """With a detour or a layout this runs programs, so all hosts call it in the same order."""
+        target, array = self._target, self._from_host({}) if self._placed is None else self._placed
+        self._placed = None
+        if target.kind != "jax":
+            return array
+        if self._detour:
+            array = collectives.resharded(array, self._array.shape, target.sharding)
+        if array.dtype != target.dtype:
+            with programs.apart_from_the_callers():
+                array = programs.from_carrier(array, target.dtype)
+            array = collectives.as_sharded(array, target.sharding) if target.sharding else array
+        if target.layout is not None and array.format.layout != target.layout:
+            with programs.apart_from_the_callers():
+                array = jax.device_put(array, Format(target.layout, target.sharding))
+        if target.key_impl is not None:
+            with programs.apart_from_the_callers():
+                return jax.random.wrap_key_data(array, impl=target.key_impl)
+        return internals.weakly_typed(array) if target.weak else array
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """Of the array that is placed."""
+        shape = self._detour.shape if self._detour else self._array.shape
+        return (self._target.copies, *shape) if self._target.copies else shape
+
+    @property
+    def _sharding(self) -> Any:
+        return self._detour.sharding if self._detour else self._target.sharding
+
+    def _from_host(self, held: dict[Box | None, Array]) -> Any:
+        target = self._target
+        if target.sharding is not None:
+            dtype = programs.carrier_of(target.dtype) if self._detour else target.dtype
+            shard = functools.partial(self._shard, held, dtype)
+            return jax.make_array_from_callback(self._shape, self._sharding, shard, dtype=dtype)
+        values = held[None]
+        if target.copies:
+            values = np.repeat(values[None], target.copies, axis=0)
+        if target.kind == "jax":
+            return self._put(values, target.device)
+        if target.kind == "torch":
+            return numpy_to_torch(values).to(target.device or "cpu")
+        return values[()] if target.kind == "scalar" else values
+
+    def _shard(self, held: dict[Box | None, Array], dtype: np.dtype[Any], index: Any) -> Array:
+        at = boxes.from_slices(index, self._shape)
+        box = at[1:] if self._target.copies else at
+        if None in held:
+            values = held[None][box_index(box)]
+        elif (values := held.get(box)) is None:  # type: ignore[assignment]
+            values = np.zeros(box_shape(box), self._target.dtype)  # It reaches into the padding.
+            for part, read in held.items():
+                boxes.copy_overlap(values, box, read, part or ())
+        return _repeated(values.view(dtype) if self._detour else values, at)
+
+
+class AssemblyInParts(Assembly):
+    """For an array that is too large to hold on the host. It is put together on the devices."""
+
+    __slots__ = ("_left",)
+
+    def __init__(
+        self,
+        array: LazyArray,
+        target: Target,
+        detour: Detour | None,
+        put: internals.UncommittedPut,
+        size: int,
+    ) -> None:
+        super().__init__(array, target, detour, put)
+        self.requests = [part for request in self.requests for part in in_parts(request, size)]
+        self._left = len(self.requests)
+
+    def add(self, box: Box | None, values: Array) -> Any:
+        box, sent = box or whole(self._array.shape), []
+        values = values.view(programs.carrier_of(values.dtype))
+        devices = (
+            shardings.local_boxes(self._sharding, self._shape)
+            if self._sharding
+            else {None: whole(self._shape)}
+        )
+        with programs.apart_from_the_callers(self._target.device):
+            for device, at in devices.items():
+                front, shard = at[: len(at) - len(box)], at[len(at) - len(box) :]
+                if (common := boxes.overlap(shard, box)) is not None:
+                    sent.append(
+                        jax.device_put(
+                            _repeated(values[box_index(common, box)], front + common), device
+                        )
+                    )
+                    starts = [start for start, _ in boxes.relative(front + common, at)]
+                    self._held[device] = programs.pasted(self._blank(device, at), sent[-1], starts)
+            self._left -= 1
+            if not self._left:
+                shards = [self._blank(device, at) for device, at in devices.items()]
+                self._placed = _joined(shards, self._shape, self._sharding)
+        return sent
+
+    def _blank(self, device: Any, at: Box) -> jax.Array:
+        """The device's shard so far, which is no longer held here."""
+        if device in self._held:
+            return self._held.pop(device)  # type: ignore[no-any-return]
+        return jnp.zeros(box_shape(at), programs.carrier_of(self._target.dtype), device=device)
+
+
+def is_on_an_accelerator(target: Target) -> bool:
+    """If not, the memory that it is read into becomes the result's."""
+    return target.kind == "jax" and not shardings.is_host_memory(
+        target.sharding or _alone_on(target.device or jax.local_devices()[0])
+    )
+
+
+@functools.cache
+def _alone_on(device: Any) -> jax.sharding.Sharding:
+    return jax.sharding.SingleDeviceSharding(device)
+
+
+@functools.lru_cache(maxsize=4096)
+def _wanted(
+    sharding: Any, shape: tuple[int, ...], copies: int | None, detour: Detour | None
+) -> list[Box | None]:
+    """The parts of a stored array that this host's devices need. None is all of it."""
+    if sharding is None or copies or sharding.is_fully_replicated or 0 in shape:
+        return [None]
+    held = shardings.local_boxes(*(detour or (sharding, shape))).values()
+    return list(filter(None, {boxes.overlap(box, whole(shape)): None for box in held}))
+
+
+def _repeated(values: Array, at: Box) -> Array:
+    """With the device axis in front, if that box has one."""
+    if values.ndim == len(at):
+        return values
+    count = at[0][1] - at[0][0]
+    return values[None] if count == 1 else np.repeat(values[None], count, axis=0)
+
+
+def _joined(shards: list[jax.Array], shape: tuple[int, ...], sharding: Any) -> jax.Array:
+    if sharding is None:
+        return shards[0]
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=shards[0].dtype)

@@ -1,0 +1,90 @@
+"""The little programs that checkpointing runs on the devices. All of them keep every bit.
+
+XLA widens floats of 16 bits or less even to move them, which changes NaN payloads, and garbles some
+small dtypes. So those go as their carrier: an unsigned integer with their bytes in NumPy.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxckpt.arrays.boxes import Box, box_shape
+from jaxckpt.arrays.dtypes import is_float, is_small
+
+
+@contextlib.contextmanager
+def apart_from_the_callers(device: Any = None) -> Iterator[None]:
+    """The caller's active mesh would claim our arrays, and its guard refuse our transfers.
+
+    `device` is for arrays that are to stay uncommitted.
+    """
+    default = contextlib.nullcontext() if device is None else jax.default_device(device)
+    with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"), default:
+        yield
+
+
+def carrier_of(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    is_at_risk = is_small(dtype) or (is_float(dtype) and dtype.itemsize == 2)
+    return np.dtype(f"uint{8 * dtype.itemsize}") if is_at_risk else dtype
+
+
+@jax.jit
+def as_carrier(array: jax.Array) -> jax.Array:
+    if (carrier := carrier_of(array.dtype)) == array.dtype:
+        return array
+    return lax.bitcast_convert_type(array, _unsigned(array.dtype)).astype(carrier)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def from_carrier(array: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    """In a program of its own: within one, XLA would cancel it against `as_carrier`."""
+    return lax.bitcast_convert_type(array.astype(_unsigned(dtype)), dtype)
+
+
+def cut_out(array: jax.Array, box: Box) -> jax.Array:
+    """A copy of that box, as its carrier. Boxes of one shape share one program."""
+    cut: jax.Array = _cut_out(array, [start for start, _ in box], box_shape(box))
+    return cut
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _cut_out(array: jax.Array, starts: list[int], shape: tuple[int, ...]) -> jax.Array:
+    return lax.dynamic_slice(as_carrier(array), starts, shape)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def pasted(array: jax.Array, part: jax.Array, starts: list[int]) -> jax.Array:
+    return lax.dynamic_update_slice(array, part, starts)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def digests(array: jax.Array, rows: int) -> jax.Array:
+    """64 bits for each of that many equal runs of the array, which depend on every bit's place."""
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag], axis=-1)
+    array = array.astype(np.uint8) if array.dtype == bool else as_carrier(array)
+    words = lax.bitcast_convert_type(array, np.dtype(f"uint{8 * min(array.itemsize, 4)}"))
+    words = words.astype(np.uint32).reshape(rows, -1)
+    places = lax.broadcasted_iota(np.uint32, words.shape, 1)
+    sums = [
+        _mixed(words ^ _mixed(places + np.uint32(seed))).sum(axis=1, dtype=np.uint32)
+        for seed in (0x243F6A88, 0xB7E15162)
+    ]
+    return jnp.stack(sums, axis=1)
+
+
+def _mixed(words: jax.Array) -> jax.Array:
+    """A one-to-one map in which each bit changes about half of the others."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        words = (words ^ (words >> shift)) * np.uint32(factor)
+    return words ^ (words >> 16)
+
+
+def _unsigned(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(f"uint{jax.dtypes.itemsize_bits(dtype)}")

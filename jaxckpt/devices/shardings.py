@@ -1,0 +1,70 @@
+"""JAX's shardings as boxes and placements. Cached, as each answer looks at every device."""
+
+import functools
+import itertools
+from typing import Any
+
+import jax
+
+from jaxckpt.arrays import boxes
+from jaxckpt.arrays.boxes import Box
+from jaxckpt.arrays.placement import Placement
+
+
+@functools.lru_cache(maxsize=4096)
+def placement_of(sharding: Any, shape: tuple[int, ...]) -> Placement:
+    """For an array that is not empty."""
+    sizes = zip(shape, sharding.shard_shape(shape), strict=True)
+    return _placement(sharding, tuple(size // shard for size, shard in sizes))
+
+
+@functools.lru_cache(maxsize=4096)
+def _placement(sharding: Any, shards: tuple[int, ...]) -> Placement:
+    holders: dict[Box, set[int]] = {}
+    for device, index in sharding.devices_indices_map(shards).items():
+        holders.setdefault(boxes.from_slices(index, shards), set()).add(device.process_index)
+    return Placement(shards, tuple(tuple(sorted(holders[at])) for at in sorted(holders)))
+
+
+@functools.lru_cache(maxsize=4096)
+def local_boxes(sharding: Any, shape: tuple[int, ...]) -> dict[Any, Box]:
+    """What each of this host's devices holds."""
+    indices = sharding.addressable_devices_indices_map(shape)
+    return {device: boxes.from_slices(index or (), shape) for device, index in indices.items()}
+
+
+@functools.lru_cache(maxsize=4096)
+def boxes_on(sharding: Any, shape: tuple[int, ...], process: int) -> tuple[Box, ...]:
+    """What the devices of any one host hold between them."""
+    placement, size = placement_of(sharding, shape), sharding.shard_shape(shape)
+    corners = itertools.product(*map(range, placement.shards))
+    return tuple(
+        tuple((at * length, (at + 1) * length) for at, length in zip(corner, size, strict=True))
+        for corner, hosts in zip(corners, placement.holders, strict=True)
+        if process in hosts
+    )
+
+
+def local_shards(array: jax.Array) -> dict[Box, jax.Array]:
+    """Each box that this host holds, on one of its devices."""
+    held = local_boxes(array.sharding, array.shape)
+    if array.sharding.num_devices == 1 and held:
+        return dict.fromkeys(held.values(), array)
+    count = min(1, len(held)) if array.is_fully_replicated else len(held)
+    shards = [array.addressable_data(number) for number in reversed(range(count))]
+    return {held[shard.device]: shard for shard in shards}
+
+
+@functools.lru_cache(maxsize=256)
+def is_host_memory(sharding: Any) -> bool:
+    """Whether the host can read and write such an array's memory where it lies."""
+    return next(iter(sharding.device_set)).platform == "cpu" or is_offloaded(sharding)
+
+
+def is_offloaded(sharding: Any) -> bool:
+    return sharding.memory_kind in ("pinned_host", "unpinned_host")
+
+
+def is_unreduced(sharding: Any) -> bool:
+    """Whether each device holds only a term of a sum."""
+    return bool(getattr(getattr(sharding, "spec", None), "unreduced", None))

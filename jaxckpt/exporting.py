@@ -1,0 +1,169 @@
+"""Writes an open checkpoint, or a part of it, in our format or another, a few arrays at a time."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxckpt.arrays.lazy import LazyArray
+from jaxckpt.arrays.streaming import Progress
+from jaxckpt.buffers import MIB
+from jaxckpt.errors import ConflictError, MismatchError
+from jaxckpt.format import names, origin
+from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.interop import orbax_export, safetensors_export
+from jaxckpt.saving.describe import describe_stored
+from jaxckpt.saving.destinations import Single
+from jaxckpt.saving.labels import Labels
+from jaxckpt.saving.pipeline import save_alone
+from jaxckpt.storage import Location
+from jaxckpt.transforms.cast import with_floats_as
+from jaxckpt.transforms.select import leaves_in, selected
+from jaxckpt.tree.flatten import map_leaves, named_leaves
+from jaxckpt.tree.patterns import is_within, root_of
+
+_WORKING_MEMORY = 256 * MIB
+
+
+class Part(NamedTuple):
+    """What is to be written of a checkpoint."""
+
+    source: Checkpoint
+    tree: Any
+    named: Any
+    """The same, but a single leaf has a name, as the other formats need."""
+    size: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Export:
+    target: Location
+    format: Literal["jaxckpt", "orbax", "safetensors"]
+    is_folder: bool
+    """The target was named as one."""
+    only: str | None
+    skip: Sequence[str]
+    rename: Mapping[str, str]
+    dtype: np.dtype[Any] | None
+    max_file_size: int | None
+    overwrite: bool
+
+    def would_replace(self) -> Location | None:
+        """It raises if the target cannot take this export, so call it before any long work."""
+        if self.format == "safetensors":
+            return self._safetensors_target().last_existing()
+        if self.format == "orbax":
+            return self.target if orbax_export.is_taken(self.target) else None
+        single = self._single()
+        if not single.is_one_file and not all(
+            names.is_ours(each.name) for each in self.target.entries()
+        ):
+            raise ConflictError(
+                f"{self.target} holds other things than one checkpoint of jaxckpt's. Name a new "
+                f"folder, or for a step of a run, one such as "
+                f"{self.target / names.step_folder(10)}."
+            )
+        return self.target if single.is_taken() else None
+
+    def part_of(self, source: Checkpoint) -> Part:
+        tree = with_floats_as(self._selected(source.tree), self.dtype)
+        name = root_of(self.only).rpartition("/")[2] or "value"
+        named = tree if isinstance(tree, dict | list | tuple) else {name: tree}
+        if not (leaves := leaves_in(named).values()):
+            raise MismatchError(f"That leaves nothing of {source.location} to write.")
+        return Part(
+            source, tree, named, sum(each.nbytes for each in leaves if isinstance(each, LazyArray))
+        )
+
+    def write(
+        self,
+        part: Part,
+        metadata: Mapping[str, Any],
+        progress: Progress,
+        note: Callable[[str], None],
+    ) -> list[Location]:
+        """Returns the files or folders, of which the last is the one to open."""
+        if self.format == "safetensors":
+            target, leaves = self._safetensors_target(), leaves_in(part.named)
+            return safetensors_export.write(
+                part.source,
+                leaves,
+                target,
+                self.max_file_size,
+                progress,
+                note,
+                replace=self.overwrite,
+            )
+        if self.format == "orbax":
+            orbax_export.write(part.source.format_name, part.named, self.target, progress, note)
+        else:
+            self._write_our_own(part, metadata, progress, note)
+        return [self.target]
+
+    def _write_our_own(
+        self,
+        part: Part,
+        metadata: Mapping[str, Any],
+        progress: Progress,
+        note: Callable[[str], None],
+    ) -> None:
+        source, single, step = part.source, self._single(), names.step_of(self.target.name)
+        if step is not None and source.step not in (None, step):
+            note(
+                f"This is step {source.step}, and under its new name a run resumes it as "
+                f"step {step}."
+            )
+        # The pickle holds the classes of the whole tree, under its old names.
+        is_whole = not (self.only or self.skip or self.rename)
+        pickled = source.pickled() if is_whole and not single.is_one_file else None
+        if pickled is None and source.has_pickle:
+            note(
+                "The pickled classes and objects are left out: only a whole checkpoint in a folder "
+                "keeps them."
+            )
+        save_alone(
+            single,
+            lambda: describe_stored(part.tree, source.object_arrays if pickled else [], pickled),
+            Labels(
+                source.hosts,
+                source.metrics,
+                {**source.metadata, **metadata, **self._origin(source)},
+                source.best,
+            ),
+            source.step if step is None else step,
+            _WORKING_MEMORY,
+            # One file takes two passes.
+            (lambda size: progress(size // 2)) if single.is_one_file else progress,
+        )
+
+    def _single(self) -> Single:
+        return Single(self.target, self.overwrite, self.target.name.endswith(".safetensors"))
+
+    def _safetensors_target(self) -> safetensors_export.Target:
+        target, path = self.target, self.target.local_path
+        is_set = self.max_file_size is not None and not target.name.endswith(".safetensors")
+        is_folder = (
+            self.is_folder or is_set or bool(target.entries() or (path and os.path.isdir(path)))
+        )
+        if is_folder and target.size() is not None:
+            raise ConflictError(f"{target} is a file, and this export needs a folder.")
+        return safetensors_export.Target(target, is_folder=is_folder)
+
+    def _selected(self, tree: Any) -> Any:
+        return selected(tree, self.only, self.skip, self.rename)
+
+    def _origin(self, source: Checkpoint) -> dict[str, Any]:
+        """With this, a template is matched as leniently as against the other tool's own file."""
+        if source.format_name != "jaxckpt":
+            record = {"format": source.format_name, "path": str(source.location)}
+        elif origin.is_converted(source.metadata):
+            record = source.metadata[origin.ORIGIN]
+        else:
+            return {}
+        carried = []
+        if optional := source.names_needing_no_template():
+            marks = map_leaves(source.tree, lambda name, _: is_within(name, optional))
+            carried = [name for name, mark in named_leaves(self._selected(marks)) if mark]
+        return {origin.ORIGIN: record | {"optional_names": carried}}

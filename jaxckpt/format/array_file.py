@@ -1,0 +1,137 @@
+"""Lays chunks out in safetensors files, and streams those files with their checksums."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import json
+import math
+import struct
+from collections.abc import Generator, Iterable, Sequence
+from json.encoder import encode_basestring_ascii as _quoted
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxckpt.arrays.boxes import Box
+from jaxckpt.arrays.lazy import Request
+from jaxckpt.arrays.streaming import BATCH_SIZE, Content, Progress, bytes_in_order, unwatched
+from jaxckpt.buffers import DEVICE_ALIGNMENT, PAGE, Bytes
+from jaxckpt.format.checksums import LARGEST_BLOCK, hashed
+
+LARGEST_HEADER = 100_000_000
+"""The safetensors library refuses a longer one."""
+
+SAFETENSORS_DTYPES = {
+    "bool": "BOOL", "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
+    "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
+    "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64", "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2",
+}  # fmt: skip
+
+
+class Tensor(NamedTuple):
+    """One entry of a safetensors file: one chunk of an array."""
+
+    key: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    size: int
+    array: int
+    """The array's number."""
+    chunk: int = 0
+    box: Box | None = None
+    """None is the whole array."""
+    block: int = LARGEST_BLOCK
+
+
+class Keys:
+    """Gives each tensor a key of its own: its leaf's name, and the slices of its chunk."""
+
+    def __init__(self) -> None:
+        self._taken = {"__metadata__"}
+
+    def new(self, name: str, shape: tuple[int, ...] = (), box: Box | None = None) -> str:
+        key = name if name.isascii() else name.encode(errors="backslashreplace").decode()
+        if box is not None:
+            spans = list(box)
+            while spans[-1] == (0, shape[len(spans) - 1]):
+                spans.pop()
+            key += f"[{','.join(f'{start}:{stop}' for start, stop in spans)}]"
+        while key in self._taken:
+            key += "_"
+        self._taken.add(key)
+        return key
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayFile:
+    """It holds nothing that names its step, so it serves every save of the same tree."""
+
+    tensors: Sequence[Tensor]
+    starts: Sequence[int]
+    """From the end of the header."""
+    data_size: int
+
+    @classmethod
+    def of(cls, tensors: Iterable[Tensor]) -> "ArrayFile":
+        # Odd sizes go last, so that the others stay aligned and can be read straight into place.
+        ordered = sorted(tensors, key=lambda tensor: -math.gcd(tensor.size, DEVICE_ALIGNMENT))
+        *starts, size = itertools.accumulate((tensor.size for tensor in ordered), initial=0)
+        return cls(ordered, starts, size)
+
+    def entries(self) -> str:
+        """The header's members that describe tensors."""
+        return ",".join(
+            f"{_quoted(each.key)}:{{{_type_members(each.dtype, each.shape)},"
+            f'"data_offsets":[{start},{start + each.size}]}}'
+            for each, start in zip(self.tensors, self.starts, strict=True)
+        )
+
+    @functools.cached_property
+    def header(self) -> bytes:
+        return self.header_with({})
+
+    def header_with(self, metadata: dict[str, str], alignment: int = PAGE) -> bytes:
+        """With its length in front, and padded so that the data is aligned."""
+        members = [f'"__metadata__":{json.dumps(metadata)}' if metadata else "", self.entries()]
+        text = ("{" + ",".join(filter(None, members)) + "}").encode()
+        text += b" " * (-(8 + len(text)) % alignment)
+        return struct.pack("<Q", len(text)) + text
+
+
+class FilledFile(NamedTuple):
+    layout: ArrayFile
+    contents: Sequence[Content]
+    """The values of each tensor."""
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether all its values are in host memory."""
+        unread = (each for each in self.contents if isinstance(each, Request))
+        return all(array.view(box) is not None for array, box in unread)
+
+    def data(
+        self,
+        checksums: list[list[str]] | None = None,
+        progress: Progress = unwatched,
+        batch_size: int = BATCH_SIZE,
+    ) -> Generator[Bytes, None, None]:
+        """All that follows the header. Each tensor's checksums are added to that list."""
+        if checksums is None:
+            runs = (run for _, run in bytes_in_order(self.contents, batch_size))
+        else:
+            blocks = [tensor.block for tensor in self.layout.tensors]
+            runs = hashed(self.contents, blocks, checksums, batch_size)
+        with contextlib.closing(runs):
+            for run in runs:
+                progress(run.size)
+                yield run
+
+
+@functools.lru_cache(maxsize=1024)
+def _type_members(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
+    code = SAFETENSORS_DTYPES.get(dtype.name) if dtype.isnative else None
+    if code is None:  # The manifest has the true dtype.
+        code, shape = "U8", shape if dtype.itemsize == 1 else (*shape, dtype.itemsize)
+    return f'"dtype":"{code}","shape":[{",".join(map(str, shape))}]'

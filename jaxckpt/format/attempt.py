@@ -1,0 +1,61 @@
+"""Commits or replaces one checkpoint's folder, in an order that survives a crash at any point."""
+
+import contextlib
+import time
+
+from jaxckpt.errors import CheckpointError, NotFoundError, StorageError
+from jaxckpt.format.manifest import Manifest, read_manifest, write_manifest
+from jaxckpt.format.removal import abandoned, delete_payload, has_set_aside
+from jaxckpt.storage import Entry, Location
+
+LAG_SECS = 10.0
+"""How long a network file system may take to show another host's file."""
+
+
+class Attempt:
+    """One try at saving into a folder. Its token keeps its files apart from any other's."""
+
+    def __init__(self, folder: Location, token: str) -> None:
+        self.folder = folder
+        self.token = token
+        self._earlier: list[Entry] | None = None
+
+    def begin(self) -> None:
+        """Before host 0 first writes. It may be called again."""
+        if self._earlier is None:
+            self.folder.make_folder()
+            self._earlier = [each for each in self.folder.entries() if self.token not in each.name]
+
+    def commit(self, manifest: Manifest, *, replacing: frozenset[str] | None = None) -> None:
+        """`replacing` is the payload of the manifest to replace. None refuses to replace one."""
+        present = self._entries_with(manifest)
+        write_manifest(self.folder, manifest, replace=replacing is not None)
+        with contextlib.suppress(CheckpointError):  # The step is saved, whatever happens here.
+            delete_payload(self.folder, [e for e in present if e.name in (replacing or ())])
+            if not has_set_aside(present):  # Else the others are kept for `prune`.
+                # An overwrite that races with us can still commit its files.
+                earlier = [e for e in self._earlier or () if e.name not in (replacing or ())]
+                delete_payload(
+                    self.folder, earlier if replacing is None else abandoned(self.folder, earlier)
+                )
+
+    def undo(self) -> None:
+        """Removes what any host wrote, unless it turns out to have been committed."""
+        with contextlib.suppress(CheckpointError):
+            with contextlib.suppress(NotFoundError):
+                if read_manifest(self.folder).token == self.token:
+                    return
+            delete_payload(self.folder, [e for e in self.folder.entries() if self.token in e.name])
+            self.folder.remove_folder()
+
+    def _entries_with(self, manifest: Manifest) -> list[Entry]:
+        """A manifest without its files would count as a step, and push a sound one out."""
+        others_wrote = any(writer["bytes"] for writer in manifest.contents["writers"][1:])
+        deadline = time.monotonic() + LAG_SECS * others_wrote
+        while True:
+            present = self.folder.entries()
+            if not (lost := manifest.payload - {entry.name for entry in present}):
+                return present
+            if time.monotonic() >= deadline:
+                raise StorageError(f"{self.folder / min(lost)} was deleted during the save.")
+            time.sleep(0.1)

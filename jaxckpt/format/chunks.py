@@ -1,0 +1,251 @@
+"""Reads boxes of arrays from their chunks, and checks each block on the way."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import threading
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jaxckpt.arrays import boxes
+from jaxckpt.arrays.boxes import Box, box_shape, whole
+from jaxckpt.arrays.lazy import Arrivals, LazyArray
+from jaxckpt.buffers import DEVICE_ALIGNMENT, MIB, PAGE, Bytes, address, allocate, as_array
+from jaxckpt.errors import CorruptError
+from jaxckpt.format.checksums import LARGEST_BLOCK, checksum
+from jaxckpt.format.grid import Grid
+from jaxckpt.format.index import FileRecord, StoredChunk
+from jaxckpt.format.payload import Payload
+from jaxckpt.format.spans import Span, spans_for
+from jaxckpt.storage import Source
+from jaxckpt.threads import as_finished, threads_within
+
+_READ_IN_PLACE = MIB // 4
+_LARGEST_GAP = 16 << 10
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class ChunkedArray(LazyArray):
+    """An array in one of our own checkpoints."""
+
+    payload: Payload
+    number: int
+    grid: Grid
+
+    @property
+    def origin(self) -> Hashable:
+        return self.payload
+
+    @property
+    def stored_shards(self) -> tuple[int, ...]:
+        return self.grid.placement.shards
+
+    def read_cost(self, wanted: Iterable[Box]) -> int:
+        return _cost(self.grid, self.dtype.itemsize, tuple(wanted))
+
+    def stored_chunk(self, chunk: int, size: int) -> StoredChunk:
+        return self.payload.chunk(
+            self.grid.writer(chunk), self.number, chunk, size, self.grid.block
+        )
+
+    def read_many(self, requests: Sequence[Any], memory: int | None) -> Arrivals:
+        """Yields each result as soon as its last block is in and checked."""
+        payload, location = self.payload, self.payload.location
+        with payload.telling_change_from_damage():
+            results = [_Result(number, *request) for number, request in enumerate(requests)]
+            reads = _reads(payload, [result for result in results if result.size])
+            payload.check_sizes(read.file for read in reads)
+            for read in reads:
+                _make_room(read)
+            yield from (result.finished() for result in results if not result.size)
+            runs, staging = _runs(reads), threading.local()
+            if location.read_ahead:  # A file is then read by one thread, from front to back.
+                tasks = [list(each) for _, each in itertools.groupby(runs, lambda run: run[0].file)]
+            else:
+                tasks = [[run] for run in runs]
+
+            def do(task: list[list[_Read]]) -> list[list[_Read]]:
+                with payload.open(task[0][0].file) as source:
+                    for run in task:
+                        _read_run(source, run, staging)
+                return task
+
+            held = location.read_ahead + 2 * LARGEST_BLOCK
+            threads = threads_within(memory, held, location.reads_at_once)
+            with contextlib.closing(as_finished(do, tasks, threads)) as finished:
+                for result in (
+                    r for task in finished for run in task for e in run for r in e.results
+                ):
+                    result.reads_left -= 1
+                    if not result.reads_left:
+                        yield result.finished()
+
+
+class _Result:
+    """The answer to one request. It is filled as an array of bytes, so any dtype is alike."""
+
+    __slots__ = ("array", "box", "buffer", "number", "reads_left", "shape", "size")
+
+    def __init__(self, number: int, array: ChunkedArray, box: Box | None) -> None:
+        self.number = number
+        self.array = array
+        self.box = box or _whole(array.shape)
+        self.shape = array.shape if box is None else box_shape(box)
+        self.size = array.nbytes if box is None else boxes.volume(box) * array.dtype.itemsize
+        self.buffer: Bytes | None = None
+        self.reads_left = 0
+
+    def fill(self, chunk: Box, start: int, data: Bytes) -> None:
+        """Takes what it needs of that chunk's bytes from `start` on."""
+        assert self.buffer is not None
+        chunk, box = self._in_bytes(chunk), self._in_bytes(self.box)
+        target = self.buffer.reshape(box_shape(box))
+        for part in boxes.covering(box_shape(chunk), start, start + data.size):
+            size = boxes.volume(part)
+            values, data = data[:size].reshape(box_shape(part)), data[size:]
+            at = tuple((a + by, b + by) for (a, b), (by, _) in zip(part, chunk, strict=True))
+            boxes.copy_overlap(target, box, values, at)
+
+    def finished(self) -> tuple[int, Any]:
+        buffer, self.buffer = allocate(0) if self.buffer is None else self.buffer, None
+        return self.number, as_array(buffer, self.array.dtype, self.shape)
+
+    def _in_bytes(self, box: Box) -> Box:
+        *outer, (start, stop) = box or ((0, 1),)
+        return (*outer, (start * self.array.dtype.itemsize, stop * self.array.dtype.itemsize))
+
+
+class _Read(NamedTuple):
+    file: FileRecord
+    offset: int
+    size: int
+    checksums: list[str]
+    """Those of the whole chunk."""
+    chunk: Box
+    span: Span
+    results: list[_Result]
+
+
+_whole = functools.lru_cache(maxsize=1024)(whole)
+
+
+def _chunks_for(grid: Grid, itemsize: int, wanted: Sequence[Box]) -> list[tuple[int, Box, int]]:
+    """The number, the box and the size of each chunk that any of the boxes meets."""
+    numbers = sorted({chunk for box in wanted for chunk in grid.chunks_in(box)})
+    return [(chunk, box := grid.box(chunk), boxes.volume(box) * itemsize) for chunk in numbers]
+
+
+@functools.lru_cache(maxsize=1024)
+def _cost(grid: Grid, itemsize: int, wanted: tuple[Box, ...]) -> int:
+    return sum(
+        span.stop - span.start
+        for _, box, _ in _chunks_for(grid, itemsize, wanted)
+        for span in spans_for(box, itemsize, grid.block, wanted)
+    )
+
+
+def _reads(payload: Payload, results: list[_Result]) -> list[_Read]:
+    """In the order of the files. A block is read once, whichever requests share it."""
+    results_of: dict[ChunkedArray, list[_Result]] = {}
+    for result in results:
+        results_of.setdefault(result.array, []).append(result)
+    if len(payload.hosts) > 1:
+        needs = {(result.array.grid, result.box) for result in results}
+        payload.indexes({host for grid, box in needs for host in grid.writers_near(box)})
+    # Most models have many arrays of each shape.
+    chunks_for, spans = functools.cache(_chunks_for), functools.cache(spans_for)
+    reads = []
+    for array, sharing in results_of.items():
+        wanted, itemsize = tuple([result.box for result in sharing]), array.dtype.itemsize
+        for chunk, box, size in chunks_for(array.grid, itemsize, wanted):
+            file, offset, _, checksums = array.stored_chunk(chunk, size)
+            for span in spans(box, itemsize, array.grid.block, wanted):
+                takers = [sharing[number] for number in span.wanted_by]
+                for result in takers:
+                    result.reads_left += 1
+                size = span.stop - span.start
+                reads.append(_Read(file, offset + span.start, size, checksums, box, span, takers))
+    reads.sort(key=lambda read: (read.file.name, read.offset))
+    return reads
+
+
+def _make_room(read: _Read) -> None:
+    place = read.span.place
+    for result in read.results:
+        # A small result of one read gets its memory when it is read.
+        is_small = place is not None and read.size == result.size < _READ_IN_PLACE
+        if result.buffer is None and not is_small:
+            result.buffer = _final_buffer(result.size, 0 if place is None else read.offset - place)
+
+
+def _final_buffer(size: int, file_offset: int) -> Bytes:
+    if size < _READ_IN_PLACE:
+        return allocate(size, alignment=DEVICE_ALIGNMENT)
+    return allocate(size, phase=0 if file_offset % DEVICE_ALIGNMENT else file_offset)
+
+
+def _runs(reads: list[_Read]) -> list[list[_Read]]:
+    """Joins small neighbours, so that each request to the storage is large."""
+    runs: list[list[_Read]] = []
+    for read in reads:
+        run = runs[-1] if runs else None
+        if (
+            run
+            and max(read.size, run[0].size) < MIB
+            and read.file is run[0].file
+            and 0 <= read.offset - run[-1].offset - run[-1].size <= _LARGEST_GAP
+            and read.offset + read.size - run[0].offset < 2 * MIB
+        ):
+            run.append(read)
+        else:
+            runs.append([read])
+    return runs
+
+
+def _read_run(source: Source, run: list[_Read], staging: threading.local) -> None:
+    first, (place, buffer) = run[0], (run[0].span.place, run[0].results[0].buffer)
+    if len(run) == 1 and place is not None and buffer is not None:
+        final = buffer[place : place + first.size]
+        if not source.wants_alignment or (address(final) - first.offset) % PAGE == 0:
+            source.read_into(first.offset, final)
+            _check(source, first, final)
+            return
+    size = run[-1].offset + run[-1].size - first.offset
+    # Small arrays that lie aligned and close together stay where they are read, each in its part.
+    stay = size == sum(read.size for read in run) and all(
+        read.results[0].buffer is None and not read.offset % DEVICE_ALIGNMENT for read in run
+    )
+    if stay:
+        data = _final_buffer(size, first.offset)
+    else:
+        if len(getattr(staging, "buffer", ())) < size + PAGE:
+            staging.buffer = allocate(max(size, LARGEST_BLOCK) + PAGE)
+        data = staging.buffer[first.offset % PAGE :][:size]
+    source.read_into(first.offset, data)
+    for read in run:
+        start = read.offset - first.offset
+        part, place = data[start : start + read.size], read.span.place
+        _check(source, read, part)
+        for result in read.results:
+            if stay:
+                result.buffer = part
+            elif place is None:
+                result.fill(read.chunk, read.span.start, part)
+            else:
+                if result.buffer is None:
+                    result.buffer = _final_buffer(read.size, 0)
+                result.buffer[place : place + read.size] = part
+
+
+def _check(source: Source, read: _Read, data: Bytes) -> None:
+    block = read.results[0].array.grid.block
+    for start in range(0, read.size, block):
+        if (
+            checksum(data[start : start + block])
+            != read.checksums[(read.span.start + start) // block]
+        ):
+            raise CorruptError(
+                f"{source.location} is damaged: the {min(block, read.size - start):,} bytes at "
+                f"offset {read.offset + start:,} do not match their checksum."
+            )

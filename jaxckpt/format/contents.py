@@ -1,0 +1,196 @@
+"""The part of a format 2 manifest that describes the tree, its grids and its writers."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from jaxckpt.arrays.lazy import LazyArray, Request, read_all
+from jaxckpt.arrays.placement import Placement, on_host
+from jaxckpt.format import names, values
+from jaxckpt.format.checksums import LARGEST_BLOCK
+from jaxckpt.format.chunks import ChunkedArray
+from jaxckpt.format.grid import Grid
+from jaxckpt.format.index import FileRecord
+from jaxckpt.format.manifest import Manifest
+from jaxckpt.format.payload import IndexSource, Payload
+from jaxckpt.format.values import count, expect
+from jaxckpt.limits import MAX_LEAVES
+from jaxckpt.threads import run_all
+from jaxckpt.tree.stored import HostValues
+
+Grids: TypeAlias = Mapping[LazyArray, tuple[int, Grid]]
+"""The number and the grid of each array."""
+
+
+class OwnValue:
+    """In a tree that is being saved, a `PerHost`. Its values go into the hosts' indexes."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class Blob:
+    """Long bytes or text in a `PerHost`, which are stored as an array."""
+
+    def __init__(self, value: bytes | str, array: LazyArray) -> None:
+        self.value = value
+        self.array = array
+
+
+class Contents(NamedTuple):
+    payload: Payload
+    tree: Any
+    object_arrays: list[LazyArray]
+    objects: FileRecord | None
+
+
+def _encoded(trees: Mapping[str, Any], grids: Grids, host: int) -> tuple[dict[str, Any], list[Any]]:
+    """The JSON of each tree, and of the placements that they share. `host` is describing them."""
+    placements: dict[Placement, int] = {}
+
+    def encode_array(array: LazyArray) -> dict[str, Any]:
+        number, grid = grids[array]
+        encoded = values.encode_array_type(array)
+        encoded["number"], encoded["block"] = number, grid.block
+        if grid.placement.holders != ((host,),):
+            encoded["placement"] = placements.setdefault(grid.placement, len(placements))
+        if math.prod(grid.cuts) > 1:
+            encoded["cuts"] = grid.cuts
+        if grid.turn:
+            encoded["turn"] = grid.turn
+        return encoded
+
+    def special(value: Any) -> list[Any]:
+        if isinstance(value, OwnValue):
+            return ["own", values.encode(value.name)]
+        if isinstance(value, Blob):
+            return [f"long {type(value.value).__name__}", encode_array(value.array)]
+        return ["array", encode_array(value)]
+
+    members = {name: values.encode(tree, special) for name, tree in trees.items()}
+    return members, [{"shards": each.shards, "holders": each.holders} for each in placements]
+
+
+def encode_common(tree: Any, object_arrays: Any, grids: Grids) -> dict[str, Any]:
+    members, placements = _encoded({"object_arrays": object_arrays, "tree": tree}, grids, 0)
+    return {"placements": placements, **members}
+
+
+def encode_own(trees: Mapping[str, Any], grids: Grids, host: int) -> dict[str, Any] | None:
+    members, placements = _encoded(trees, grids, host)
+    pairs = [[values.encode(name), each] for name, each in members.items()]
+    return {"placements": placements, "values": pairs} if trees else None
+
+
+def index_sources(manifest: Manifest) -> list[IndexSource]:
+    return [
+        _whole_file(names.index_file(manifest.token, host), index)
+        if type(index := writer["index"]) is list
+        else expect(dict, index)
+        for host, writer in enumerate(manifest.contents["writers"])
+    ]
+
+
+def decode_contents(manifest: Manifest, payload: Payload) -> Contents:
+    members = manifest.contents
+    decoder = _Decoder(payload, members["placements"], 0, is_index=False)
+    object_arrays = expect(list, values.decode(members["object_arrays"], decoder))
+    objects = members["objects"] and _whole_file(
+        names.objects_file(manifest.token), members["objects"]
+    )
+    return Contents(
+        payload,
+        values.decode(members["tree"], decoder),
+        [expect(ChunkedArray, each) for each in object_arrays],
+        objects or None,
+    )
+
+
+def _whole_file(name: str, record: Any) -> FileRecord:
+    size, checksum = record
+    return FileRecord(name, count(size), size, expect(str, checksum))
+
+
+class _Decoder:
+    def __init__(self, payload: Payload, placements: Any, host: int, *, is_index: bool) -> None:
+        self._payload = payload
+        self._placements = [self._placement(each) for each in expect(list, placements)]
+        self._host = host
+        self._is_index = is_index
+        self._numbers: set[int] = set()
+        self._grids: dict[Any, Grid] = {}
+
+    def __call__(self, tag: Any, body: Any) -> Any:
+        if tag == "own" and not self._is_index:
+            return _UnreadHostValues(self._payload, expect(str, values.decode(body)))
+        array = self._array(body)
+        if tag == "array":
+            return array
+        if tag not in ("long bytes", "long str") or not self._is_index:
+            raise ValueError("a value of an unknown kind")
+        data = read_all([Request(array)])[0].data
+        return bytes(data) if tag == "long bytes" else str(data, errors="surrogatepass")
+
+    def _array(self, encoded: Any) -> ChunkedArray:
+        members, number = values.decode_array_type(encoded), count(encoded["number"])
+        if number in self._numbers:  # They could ask for any amount of memory from one small file.
+            raise ValueError("two arrays in one place")
+        self._numbers.add(number)
+        cuts, turn = tuple(encoded.get("cuts", ())), encoded.get("turn", 0)
+        key = members[0], encoded.get("placement"), cuts, encoded["block"], turn
+        grid = self._grids.get(key) or self._grids.setdefault(key, self._new_grid(*key))
+        return ChunkedArray(*members, payload=self._payload, number=number, grid=grid)
+
+    def _new_grid(self, shape: tuple[int, ...], at: Any, cuts: Any, block: Any, turn: Any) -> Grid:
+        ones = (1,) * len(shape)
+        placement = on_host(self._host, ones) if at is None else self._placements[count(at)]
+        for size, shards, pieces in zip(shape, placement.shards, cuts or ones, strict=True):
+            if size % shards or not 0 < count(pieces) <= max(size // shards, 1):
+                raise ValueError("chunks that do not cover their array")
+        if (
+            math.prod(cuts) * len(placement.holders) > MAX_LEAVES
+            or not 0 < count(block) <= LARGEST_BLOCK
+        ):
+            raise ValueError("chunks or blocks of an impossible size")
+        return Grid(shape, placement, cuts or ones, block, count(turn))
+
+    def _placement(self, encoded: Any) -> Placement:
+        shards = tuple(map(count, encoded["shards"]))
+        holders = tuple(tuple(map(count, hosts)) for hosts in encoded["holders"])
+        placement = Placement(shards, holders)
+        if (
+            len(holders) != math.prod(shards)
+            or not all(holders)
+            or max(placement.hosts) not in self._payload.hosts
+        ):
+            raise ValueError("a shard that no host wrote")
+        return placement
+
+
+class _UnreadHostValues(HostValues):
+    """A host's index is read only if its value is asked for: most hosts want just their own."""
+
+    __slots__ = ("_name", "_payload")
+
+    def __init__(self, payload: Payload, name: str) -> None:
+        super().__init__([_UNREAD] * len(payload.hosts))
+        self._payload = payload
+        self._name = name
+
+    def __getitem__(self, host: Any) -> Any:
+        if (value := super().__getitem__(host)) is _UNREAD:
+            own = self._payload.index(host).own
+            with values.decoding(self._payload.location):
+                decoder = _Decoder(self._payload, own["placements"], host, is_index=True)
+                encoded = next(
+                    each for name, each in own["values"] if values.decode(name) == self._name
+                )
+                value = self[host] = values.decode(encoded, decoder)
+        return value
+
+    def __iter__(self) -> Iterator[Any]:
+        threads = self._payload.location.requests_at_once
+        return iter(run_all(self.__getitem__, self._payload.hosts, threads))
+
+
+_UNREAD = object()

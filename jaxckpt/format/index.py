@@ -1,0 +1,84 @@
+"""One host's index: its files, where its chunks are in them, and its `PerHost` values."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxckpt.format import names
+from jaxckpt.format.array_file import ArrayFile
+from jaxckpt.format.values import count, expect
+
+
+class FileRecord(NamedTuple):
+    name: str
+    size: int
+    head: int
+    """How many bytes at the start belong to no array."""
+    checksum: str
+    """Of those bytes."""
+
+
+class StoredChunk(NamedTuple):
+    file: FileRecord
+    offset: int
+    size: int
+    checksums: list[str]
+
+
+class Index(NamedTuple):
+    files: Sequence[FileRecord]
+    chunks: Mapping[tuple[int, int], StoredChunk]
+    """By the number of the array, and that of the chunk."""
+    own: Any = None
+    """The `PerHost` values, still as JSON."""
+
+
+class WrittenFile(NamedTuple):
+    layout: ArrayFile
+    head: int
+    checksum: str
+    checksums: Sequence[list[str]]
+    """For each tensor."""
+
+    @property
+    def size(self) -> int:
+        return self.head + self.layout.data_size
+
+
+def encode_index(files: Sequence[WrittenFile], own: Any) -> dict[str, Any]:
+    chunks = [
+        [tensor.array, tensor.chunk, number, file.head + start, tensor.size, checksums]
+        for number, file in enumerate(files)
+        for tensor, start, checksums in zip(
+            file.layout.tensors, file.layout.starts, file.checksums, strict=True
+        )
+    ]
+    records = [[file.size, file.head, file.checksum] for file in files]
+    return {"files": records, "chunks": chunks, "own": own}
+
+
+def decode_index(encoded: Any, token: str, host: int) -> Index:
+    files = [
+        FileRecord(names.arrays_file(token, host, n), count(size), count(head), expect(str, check))
+        for n, (size, head, check) in enumerate(expect(list, encoded["files"]))
+    ]
+    claims = Claims(files)
+    chunks = {
+        (array, chunk): claims.chunk(*place)
+        for array, chunk, *place in expect(list, encoded["chunks"])
+    }
+    return Index(files, chunks, encoded["own"])
+
+
+class Claims:
+    """Chunks that overlap could ask for any amount of memory from one small file."""
+
+    def __init__(self, files: Sequence[FileRecord]) -> None:
+        self._files = files
+        self._unclaimed = [file.size for file in files]
+
+    def chunk(self, number: Any, offset: Any, size: Any, checksums: Any) -> StoredChunk:
+        file = self._files[count(number)]
+        self._unclaimed[number] -= count(size)
+        if self._unclaimed[number] < 0 or count(offset) + size > file.size:
+            raise ValueError(f"arrays that do not fit into {file.name}")
+        return StoredChunk(file, offset, size, expect(list, checksums))

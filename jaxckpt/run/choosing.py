@@ -1,0 +1,172 @@
+"""Which checkpoint a path and a step mean."""
+
+import contextlib
+import logging
+import shlex
+from typing import Literal, NamedTuple, TypeAlias
+
+from jaxckpt import interop
+from jaxckpt.errors import (
+    ConflictError,
+    CorruptError,
+    NotFoundError,
+    StorageError,
+)
+from jaxckpt.format import names
+from jaxckpt.format.manifest import read_manifest
+from jaxckpt.policy import best_first
+from jaxckpt.run import listing
+from jaxckpt.storage import Location
+
+logger = logging.getLogger("jaxckpt")
+
+Step: TypeAlias = int | Literal["best"] | None
+
+
+class Choice(NamedTuple):
+    """One checkpoint under a path. It travels between hosts as JSON."""
+
+    kind: Literal["step", "foreign step", "single"]
+    name: str
+    """Within the path; empty for the path itself."""
+    step: int | None
+
+    @classmethod
+    def of_step(cls, step: int) -> "Choice":
+        return cls("step", names.step_folder(step), step)
+
+    def under(self, path: Location) -> Location:
+        return path / self.name if self.name else path
+
+
+ITSELF = Choice("single", "", None)
+
+
+def choose(
+    path: Location, step: Step, *, below: int | None = None, ours_only: bool = False
+) -> Choice | None:
+    """None if nothing was ever saved there, or nothing below `below`."""
+    if step == "best":
+        step = _best_step(path)
+    assert not isinstance(step, str)
+    if step is not None and listing.is_committed(path, step):
+        return Choice.of_step(step)
+    if (newest := listing.newest_step(path, below=below)) is not None:
+        if step is not None:
+            raise _no_such_step(path, step, listing.committed_steps(path))
+        return Choice.of_step(newest)
+    if below is not None and listing.newest_step(path) is not None:
+        return None
+    if ours_only:
+        _refuse_to_start_over(path)
+        choice = None
+    else:
+        choice = _choose_other(path, step, below)
+    if choice is None and step is not None:
+        raise _no_such_step(path, step, [])
+    return choice
+
+
+def all_choices(path: Location) -> list[Choice]:
+    """Each step of a run, each checkpoint of another tool in a folder, or the path itself."""
+    if steps := listing.committed_steps(path):
+        return [Choice.of_step(step) for step in steps]
+    try:
+        if _is_file_or_ours(path) or interop.is_checkpoint(path):
+            return [ITSELF]
+    except CorruptError:
+        return [ITSELF]
+    numbered = {place.name: step for step, place in interop.find_steps(path).items()}
+    others = [each.name for each in interop.find_any(path) if each.name not in numbered]
+    choices = [Choice("foreign step", name, step) for name, step in numbered.items()]
+    return choices + [Choice("single", name, None) for name in others]
+
+
+def _choose_other(path: Location, step: int | None, below: int | None) -> Choice | None:
+    if _is_file_or_ours(path):
+        return Choice("single", "", step) if below is None else None
+    # An unfinished save's arrays are safetensors files too, but a part, and with no checksums.
+    if any(names.ARRAYS.fullmatch(entry.name) for entry in path.entries()):
+        return None
+    if below is None and interop.is_checkpoint(path):
+        return Choice("single", "", step)
+    if steps := interop.find_steps(path):
+        if step is None:
+            step = max((each for each in steps if below is None or each < below), default=None)
+        elif step not in steps:
+            raise _no_such_step(path, step, sorted(steps))
+        return None if step is None else Choice("foreign step", _within(path, steps[step]), step)
+    unnumbered = interop.find_any(path) if below is None else []
+    if len(unnumbered) > 1:
+        found = ", ".join(each.name for each in unnumbered[:10])
+        raise NotFoundError(
+            f"{path} holds several checkpoints with no step numbers. Name one: {found}."
+        )
+    return Choice("single", _within(path, unnumbered[0]), step) if unnumbered else None
+
+
+def _is_file_or_ours(path: Location) -> bool:
+    return path.size() is not None or (path / names.MANIFEST).size() is not None
+
+
+def _within(folder: Location, location: Location) -> str:
+    return str(location)[len(str(folder)) :].lstrip("/")
+
+
+def _refuse_to_start_over(run: Location) -> None:
+    """A run's folder with no step of ours must not look new if it holds someone's work."""
+    if run.size() is not None:
+        raise StorageError(f"{run} is a file, and a run needs a folder.")
+    with contextlib.suppress(NotFoundError, CorruptError):  # Users have files of that name too.
+        read_manifest(run, with_contents=False)
+        raise ConflictError(
+            f"{run} is one checkpoint, not a run's folder. To start a new run from it, load it, "
+            "or open it with read_only=True."
+        )
+    steps = interop.find_steps(run)
+    others = [steps[max(steps)]] if steps else interop.find_any(run)
+    if not others and interop.is_checkpoint(run):
+        others = [run]
+    if others:
+        step = max(steps, default=0)
+        is_taken = bool(listing.step_location(run, step).entries())
+        folder = run.parent / f"{run.name}-jaxckpt" if is_taken else run
+        target = listing.step_location(folder, step)
+        raise ConflictError(
+            f"{run} holds another tool's checkpoints, and none of jaxckpt's. To go on from the "
+            f"newest{f' in {folder}' * is_taken}, run: jaxckpt convert "
+            f"{shlex.join([str(others[-1]), str(target)])} --to jaxckpt"
+        )
+    if unfinished := list(listing.step_entries(run)):
+        logger.warning(
+            "Starting from step 0: no step in %s has a %s. What is left of steps %s is deleted "
+            "once a later step is saved.", run, names.MANIFEST, unfinished[-10:],
+        )  # fmt: skip
+
+
+def _best_step(run: Location) -> int:
+    for _ in range(listing.MOST_LOOKS):
+        steps = listing.committed_steps(run)
+        manifests = listing.sound_manifests(run, steps)
+        if len(manifests) == len(steps) or steps == listing.committed_steps(run):
+            break
+    rule = listing.recorded_rule(manifests)
+    hint = f" An evaluator keeps its best in {run / 'best'}." if (run / "best").entries() else ""
+    if not steps:
+        raise NotFoundError(f"{run} holds no steps of jaxckpt's, so none is best.")
+    if rule is None:
+        raise NotFoundError(
+            f'{run} has no rule for "best". A run records one with Keep(metric=...).{hint}'
+        )
+    saved = [each.summary(step) for step, each in manifests.items()]
+    if not (ranked := best_first(rule, saved)):
+        raise NotFoundError(
+            f"No step in {run} has a value for {rule.metric!r}, so none is best.{hint}"
+        )
+    return ranked[0]
+
+
+def _no_such_step(path: Location, step: int, steps: list[int]) -> NotFoundError:
+    shown = ", ".join(map(str, steps[-10:]))
+    there = f"Its steps are {'..., ' * (len(steps) > 10)}{shown}." if steps else "It has no steps."
+    return NotFoundError(f"{path} has no step {step}. {there}")

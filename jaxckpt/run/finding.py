@@ -1,0 +1,147 @@
+"""Opens the checkpoint that a path and a step mean, falling back past damage."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from jaxckpt import interop
+from jaxckpt.cluster import Cluster
+from jaxckpt.errors import (
+    CorruptError,
+    NotFoundError,
+    StepChangedError,
+    StorageError,
+)
+from jaxckpt.format import names
+from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.format.manifest import read_manifest
+from jaxckpt.format.opening import OwnCheckpoint, open_one_file
+from jaxckpt.run import listing
+from jaxckpt.run.choosing import ITSELF, Choice, Step, choose
+from jaxckpt.storage import Location
+
+logger = logging.getLogger("jaxckpt")
+
+Result = TypeVar("Result")
+
+_OUR_HEADER = b'"__metadata__":{"jaxckpt"'
+
+
+def open_choice(path: Location, choice: Choice, *, allow_pickle: bool = False) -> Checkpoint:
+    location = choice.under(path)
+    if choice.kind == "step":
+        assert choice.step is not None
+        try:
+            checkpoint: Checkpoint = OwnCheckpoint(
+                location, listing.manifest_of(path, choice.step, with_contents=True)
+            )
+        except NotFoundError as error:
+            raise StepChangedError(f"{location} was deleted before it could be read.") from error
+    else:
+        checkpoint = _open_single(location, allow_pickle)
+    if choice.kind != "single":
+        checkpoint.step = choice.step
+    elif choice.step is not None and checkpoint.step != choice.step:
+        checkpoint.close()
+        raise NotFoundError(f"{location} is one checkpoint, and not step {choice.step}.")
+    return checkpoint
+
+
+def open_exactly(path: Location, step: Step) -> Checkpoint:
+    """What `load` would try first. Unlike `load`, it never goes on to an older step."""
+    return open_choice(path, choose(path, step) or ITSELF)
+
+
+def use_sound(
+    cluster: Cluster,
+    path: Location,
+    step: Step,
+    use: Callable[[Choice], Result],
+    *,
+    ours_only: bool = False,
+    may_fall_back: Callable[[], bool] = lambda: True,
+) -> tuple[Result, Choice, list[int]] | None:
+    """Calls `use` on the newest checkpoint that proves sound. Also returns the damaged steps."""
+    damaged: dict[int, CorruptError] = {}
+
+    def next_choice() -> Choice | None:
+        choice = choose(path, step, below=min(damaged, default=None), ours_only=ours_only)
+        if choice is None and damaged:
+            # While we fell back, a writer may have committed a new step and pruned the old ones.
+            newest = listing.newest_step(path)
+            if newest is not None and newest > max(damaged):
+                return Choice.of_step(newest)
+            causes = "".join(f"\n  {error}" for error in damaged.values())
+            raise CorruptError(f"Every step in {path} is damaged:{causes}")
+        return choice
+
+    changes = 0
+    while changes < listing.MOST_LOOKS:
+        chosen = cluster.from_host_0("choose a step", next_choice)
+        if chosen is None:
+            return None
+        choice = Choice(*chosen)
+        try:
+            return use(choice), choice, [each for each in damaged if each > (choice.step or 0)]
+        except StepChangedError:
+            changes += 1
+        except CorruptError as error:
+            if (
+                step is not None
+                or choice.kind == "single"
+                or choice.step is None
+                or not may_fall_back()
+            ):
+                raise
+            damaged[choice.step] = error
+            if cluster.index == 0:
+                logger.warning("Step %d is damaged; trying the one before. %s", choice.step, error)
+    raise StorageError(f"The steps in {path} are pruned faster than they can be read. Keep more.")
+
+
+def use_checkpoint(
+    path: Location,
+    step: Step,
+    use: Callable[[Checkpoint], Result],
+    *,
+    allow_pickle: bool = False,
+    may_fall_back: Callable[[], bool] = lambda: True,
+) -> Result:
+    """Calls `use` on what `load(path, step=step)` would read, in this process alone."""
+
+    def open_and_use(choice: Choice) -> Result:
+        with open_choice(path, choice, allow_pickle=allow_pickle) as checkpoint:
+            return use(checkpoint)
+
+    found = use_sound(Cluster(), path, step, open_and_use, may_fall_back=may_fall_back)
+    if found is None:
+        raise _nothing_there(path)
+    return found[0]
+
+
+def _open_single(location: Location, allow_pickle: bool) -> Checkpoint:
+    checkpoint: Checkpoint | None
+    if location.size() is not None:
+        checkpoint = open_one_file(location)
+        if checkpoint is None and _starts_like_ours(location):
+            raise CorruptError(f"{location} is damaged: it is cut short, or its start is changed.")
+    elif (location / names.MANIFEST).size() is not None:
+        checkpoint = OwnCheckpoint(location, read_manifest(location))
+    else:
+        checkpoint = None
+    checkpoint = checkpoint or interop.open_checkpoint(location, allow_pickle=allow_pickle)
+    if checkpoint is None:
+        raise _nothing_there(location)
+    return checkpoint
+
+
+def _starts_like_ours(file: Location) -> bool:
+    with file.open() as source:
+        return source.read(0, min(source.size, 9 + len(_OUR_HEADER)))[9:] == _OUR_HEADER
+
+
+def _nothing_there(path: Location) -> NotFoundError:
+    entries = path.entries()
+    if any(names.is_payload(each.name) or names.step_of(each.name) is not None for each in entries):
+        return NotFoundError(f"{path} holds no finished checkpoint: {names.MANIFEST} is missing.")
+    return NotFoundError(f"There is no checkpoint at {path}.")

@@ -1,0 +1,274 @@
+"""The one writer of a run: it admits steps, commits them and sets them aside.
+
+It commits and deletes only while the run's newest step is still the one that it last saved, resumed
+or first saw. Steps are compared by token, as a number comes again after a rewind.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Container, Iterable
+from typing import NamedTuple
+
+from jaxckpt.errors import (
+    CheckpointError,
+    ConflictError,
+    CorruptError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+)
+from jaxckpt.format import names, removal
+from jaxckpt.format.attempt import Attempt
+from jaxckpt.format.manifest import Manifest, write_manifest
+from jaxckpt.policy import Keep
+from jaxckpt.run import listing
+from jaxckpt.run.retention import Retention
+from jaxckpt.saving.destinations import Admission
+from jaxckpt.storage import Entry, Location
+
+logger = logging.getLogger("jaxckpt")
+
+_PROBE = ".jaxckpt-probe"
+_UNSUPPORTED = "unsupported"
+
+
+class _Head(NamedTuple):
+    """The newest step, as this writer last saw it."""
+
+    step: int
+    token: str | None = None
+    is_ours: bool = False
+    """This writer saved or resumed the step."""
+
+
+_EMPTY = _Head(-1)
+
+
+class RunWriter:
+    """A `Destination` for saves."""
+
+    def __init__(self, run: Location, keep: Keep) -> None:
+        self.run = run
+        self._retention = Retention(run, keep)
+        self._head: _Head | None = None
+        self._in_doubt: set[str] = set()
+        """The tokens of commits that failed, and may have worked all the same."""
+
+    def check_writable(self) -> None:
+        self.run.make_folder()
+        (self.run / _PROBE).write([b"\n"], 1)
+        (self.run / _PROBE).delete()
+
+    def resumed(
+        self, step: int | None, token: str | None = None, damaged: list[int] | None = None
+    ) -> None:
+        """Records that the newest sound step has loaded, and sets aside those above it."""
+        for each in damaged or ():
+            self._set_aside(each, "damaged")
+        self._head = _EMPTY if step is None else _Head(step, token, True)
+
+    def loaded(self, step: int, token: str) -> None:
+        """Records that a step was loaded by its number, which resumes it if it is the newest."""
+        if self._head is None:
+            self._head = self._look()
+        if self._head == _Head(step, token):
+            self._head = _Head(step, token, True)
+
+    def found_damaged(self, step: int) -> None:
+        self._retention.remember(step, None)
+
+    def location_of(self, step: int | None) -> Location:
+        return listing.step_location(self.run, step or 0)
+
+    def admit(self, step: int | None) -> Admission:
+        assert step is not None
+        if self._head is None:
+            self._head = self._look()
+        head = self._check_alone(listing.step_entries(self.run))
+        if step > head.step:
+            return Admission(head.token if names.TOKEN.fullmatch(head.token or "") else None)
+        if step == head.step and head.is_ours:
+            existing = self._own_manifest(head)
+            return Admission(existing.follows if existing else None, existing)
+        raise ConflictError(
+            f"Cannot save step {step}: {self.run} already has step {head.step}. To go on from "
+            "there, call resume. To go back, call rewind(step), which sets the later steps aside."
+        )
+
+    def commit(
+        self, attempt: Attempt, manifest: Manifest, existing: Manifest | None
+    ) -> Callable[[], None]:
+        entries = listing.step_entries(self.run)
+        head = self._check_alone(entries)
+        if existing is None or manifest.token != existing.token:
+            self._commit(attempt, manifest, existing, head)
+            before, entries = entries, listing.step_entries(self.run)
+            self._check_after_commit(attempt.folder, manifest, head, before, entries)
+        elif manifest != existing:
+            write_manifest(attempt.folder, manifest, replace=True)
+        self._advance(manifest)
+        return functools.partial(self._prune, entries)
+
+    def rewind(self, step: int) -> None:
+        later = steps_after(self.run, step)
+        token = listing.manifest_of(self.run, step).token
+        for each in reversed(later):
+            self._set_aside(each, "rewound")
+        self._head = _Head(step, token, True)
+
+    def _commit(
+        self, attempt: Attempt, manifest: Manifest, replacing: Manifest | None, head: _Head
+    ) -> None:
+        step = manifest.step or 0
+        if attempt.folder.is_link():
+            raise ConflictError(
+                f"{attempt.folder} is a link, and this save would replace what it leads to. "
+                "Remove the link, or save a later step."
+            )
+        if replacing:
+            self._own_manifest(head)
+        self._in_doubt.add(manifest.token)
+        try:
+            attempt.commit(manifest, replacing=replacing.payload if replacing else None)
+        except CheckpointError as error:
+            if self._is_there(manifest):
+                self._advance(manifest)
+            elif isinstance(error, ConflictError) or (
+                not replacing and listing.is_committed(self.run, step)
+            ):
+                raise self._other_job(step) from error
+            else:
+                self.explain_failure()
+            raise
+
+    def _check_after_commit(
+        self,
+        folder: Location,
+        manifest: Manifest,
+        head: _Head,
+        before: Container[int],
+        after: Iterable[int],
+    ) -> None:
+        """Two jobs may both have passed the check before. At least the later now sees the other."""
+        step = manifest.step or 0
+        new = (each for each in after if each != step and (each > head.step or each not in before))
+        rivals = listing.committed_among(self.run, new)
+        is_stale = step > head.step and self._has_lost(head, bool(rivals))
+        if not rivals and not is_stale:
+            return
+        self._in_doubt.discard(manifest.token)
+        # A job that is ahead may already have cleared our files away, unless it resumed from them.
+        ahead = listing.sound_manifests(self.run, (each for each in rivals if each > step))
+        is_built_on = any(each.follows == manifest.token for each in ahead.values())
+        if step > head.step and (is_stale or rivals[-1] > step) and not is_built_on:
+            removal.delete(folder, manifest)
+        raise self._other_job(rivals[-1]) if rivals else self._left_behind(head)
+
+    def _prune(self, entries: dict[int, Entry]) -> None:
+        assert self._head is not None
+        try:
+            self._retention.prune(self._head.step, entries, self._check_head_is_there)
+        except CheckpointError as error:
+            logger.warning("The step is saved, but old ones could not be deleted. %s", error)
+
+    def _look(self) -> _Head:
+        newest = listing.newest_step(self.run)
+        return _EMPTY if newest is None else _Head(newest, self._token_of(newest))
+
+    def _advance(self, manifest: Manifest) -> None:
+        assert manifest.step is not None
+        self._head = _Head(manifest.step, manifest.token, True)
+        self._in_doubt.clear()
+        self._retention.remember(manifest.step, manifest.summary(manifest.step))
+
+    def _set_aside(self, step: int, reason: str) -> None:
+        self._retention.forget(step)
+        removal.set_aside(listing.step_location(self.run, step), reason)
+
+    def _token_of(self, step: int, likely: str | None = None) -> str | None:
+        try:
+            return listing.token_of(self.run, step, likely)
+        except UnsupportedError:
+            return _UNSUPPORTED
+
+    def _check_alone(self, entries: dict[int, Entry]) -> _Head:
+        """Returns the newest step, unless it is another job's doing."""
+        head = self._head or _EMPTY
+        step = max(self._newer_commits(entries, head), default=head.step)
+        token = None if step < 0 else self._token_of(step, head.token)
+        if token in self._in_doubt:
+            head = self._head = _Head(step, token, True)
+        if step == head.step and token in (head.token, listing.DAMAGED):
+            return head
+        if token is not None or step > head.step:
+            raise self._other_job(step)
+        if listing.newest_step(self.run) is not None:
+            raise self._left_behind(head)
+        self._head = _EMPTY
+        raise StorageError(
+            f"{self.run} was deleted or emptied during the run: step {head.step} is gone. "
+            "This save was not made; the next one starts the folder anew."
+        )
+
+    def _has_lost(self, head: _Head, has_rivals: bool) -> bool:
+        """Whether the step that we have just built on was rewound or replaced meanwhile."""
+        if head.step < 0:
+            return False
+        if (token := self._token_of(head.step, head.token)) is not None:
+            return token not in (head.token, listing.DAMAGED)
+        # Otherwise it was only pruned, which our new step allows.
+        folder = listing.step_location(self.run, head.step)
+        return has_rivals or removal.has_set_aside(folder.entries())
+
+    def _check_head_is_there(self) -> None:
+        head = self._head or _EMPTY
+        if self._token_of(head.step, head.token) != head.token:
+            raise self._left_behind(head)
+
+    def explain_failure(self) -> None:
+        """A job that takes the run over clears our files away, which looks like a bad disk."""
+        with contextlib.suppress(StorageError):
+            self._check_alone(listing.step_entries(self.run))
+
+    def _newer_commits(self, entries: dict[int, Entry], head: _Head) -> list[int]:
+        return listing.committed_among(self.run, (s for s in entries if s > head.step))
+
+    def _own_manifest(self, head: _Head) -> Manifest | None:
+        """None if the step has been deleted, so that it can simply be written again."""
+        try:
+            manifest = listing.manifest_of(self.run, head.step, with_contents=True)
+        except CorruptError:
+            self._set_aside(head.step, "damaged")
+        except NotFoundError:
+            pass
+        else:
+            if manifest.token != head.token:
+                raise self._other_job(head.step)
+            return manifest
+        return None
+
+    def _is_there(self, manifest: Manifest) -> bool:
+        with contextlib.suppress(CheckpointError):
+            return listing.manifest_of(self.run, manifest.step or 0).token == manifest.token
+        return False
+
+    def _other_job(self, step: int) -> ConflictError:
+        return ConflictError(
+            f"Another job has saved step {step} in {self.run}. Two jobs must not write to one "
+            "folder: stop one of them, and start the other again."
+        )
+
+    def _left_behind(self, head: _Head) -> ConflictError:
+        return ConflictError(
+            f"Step {head.step}, from which this job goes on, is no longer in {self.run}: the run "
+            "was rewound or replaced. Stop this job, or call resume to go on from what is there."
+        )
+
+
+def steps_after(run: Location, step: int) -> list[int]:
+    """What a rewind to `step` would set aside."""
+    steps = listing.committed_steps(run)
+    if step not in steps:
+        raise NotFoundError(f"Cannot rewind {run} to step {step}: its steps are {steps[-10:]}.")
+    return [each for each in steps if each > step]

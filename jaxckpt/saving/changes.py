@@ -1,0 +1,164 @@
+"""Whether a state is the one that a checkpoint holds, whatever mesh or format wrote that."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxckpt.arrays.boxes import whole
+from jaxckpt.arrays.kinds import is_same_type, number_like
+from jaxckpt.arrays.lazy import LazyArray, Request, read_all
+from jaxckpt.arrays.spec import ArraySpec
+from jaxckpt.format import origin, values
+from jaxckpt.format.array_file import FilledFile, Tensor
+from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.format.checksums import checksums_of
+from jaxckpt.format.chunks import ChunkedArray
+from jaxckpt.format.contents import Blob, OwnValue
+from jaxckpt.saving.describe import Description
+from jaxckpt.threads import run_all
+from jaxckpt.tree.flatten import Flat, join, named_leaves
+from jaxckpt.tree.stored import HostValues, Opaque
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class _Summarised(ArraySpec):
+    """A stored array as host 0 tells of it to a host that cannot read it."""
+
+    checksums: list[str]
+
+
+def stored_leaves(
+    saved: Checkpoint, description: Description, host: int, hosts: int
+) -> dict[str, Any]:
+    """Under the names that a restore into this state gives them, with only this host's PerHost."""
+    old: dict[str, Any] = {}
+    for leaf in Flat(saved.tree).leaves:
+        if (
+            leaf.name in description.own
+            and isinstance(leaf.value, HostValues)
+            and len(leaf.value) == hosts
+        ):
+            old.update(named_leaves(leaf.value[host], join(leaf.name, host)))
+        else:
+            old.update(named_leaves(leaf.value, leaf.name))
+    if not origin.is_converted(saved.metadata):
+        return old
+    new = _new_leaves(description, host)
+    for name, leaf in new.items():
+        if name not in old and (boxed := join(name, origin.NNX_VALUE)) in old:
+            old[name] = old.pop(boxed)
+        elif leaf is None:
+            old.setdefault(name, None)
+    optional = origin.optional_names(saved.metadata)
+    return {
+        name: leaf
+        for name, leaf in old.items()
+        if name in new or not origin.needs_no_counterpart(name, leaf, optional)
+    }
+
+
+def summarised(saved: Checkpoint, description: Description, host: int, hosts: int) -> Any:
+    """On host 0: that host's own values as JSON, for `from_summary`."""
+
+    def encode_array(array: LazyArray) -> list[Any]:
+        return ["array", [values.encode_array_type(array), checksums_of([Request(array)])[0]]]
+
+    own = [join(name, host) for name in description.own]
+    leaves = stored_leaves(saved, description, host, hosts).items()
+    return values.encode(
+        {
+            n: leaf
+            for n, leaf in leaves
+            if n in own or n.startswith(tuple(f"{each}/" for each in own))
+        },
+        encode_array,
+    )
+
+
+def from_summary(summary: Any) -> Any:
+    return values.decode(
+        summary, lambda _, body: _Summarised(*values.decode_array_type(body[0]), checksums=body[1])
+    )
+
+
+def changed_in_outline(old: Mapping[str, Any], description: Description, host: int) -> list[str]:
+    """All that shows without reading stored arrays. Only host 0 answers for what is common."""
+    new = _new_leaves(description, host)
+    names = new.keys() | old.keys()
+    if host:
+        own = tuple(join(name, host) + "/" for name in description.own)
+        names = {name for name in names if f"{name}/".startswith(own)}
+    return sorted(n for n in names if n not in old or n not in new or not _is_alike(old[n], new[n]))
+
+
+def changed_in_files(
+    old: Mapping[str, Any], description: Description, files: Sequence[FilledFile], batch_size: int
+) -> list[str]:
+    """Compares the chunks that this host would write. Pickled objects are not compared."""
+
+    def changed(file: FilledFile) -> list[str]:
+        pairs = [
+            (leaf.name, before, tensor, content)
+            for tensor, content in zip(file.layout.tensors, file.contents, strict=True)
+            if isinstance(
+                before := old.get((leaf := description.arrays[tensor.array]).name), LazyArray
+            )
+            and is_same_type(before, leaf.array)
+            and tensor.size
+        ]
+        now = checksums_of(
+            [pair[3] for pair in pairs], [pair[2].block for pair in pairs], batch_size
+        )
+        stored = _stored_checksums([(before, tensor) for _, before, tensor, _ in pairs], batch_size)
+        return [
+            pair[0] for pair, one, other in zip(pairs, now, stored, strict=True) if one != other
+        ]
+
+    return [name for names in run_all(changed, files) for name in names]
+
+
+def _stored_checksums(
+    pairs: list[tuple[LazyArray, Tensor]], batch_size: int
+) -> Iterator[list[str]]:
+    """The index has them where a chunk was cut the same way. The others take a read."""
+    known = [_indexed_checksums(*pair) for pair in pairs]
+    unknown = [pair for pair, checksums in zip(pairs, known, strict=True) if checksums is None]
+    requests = [Request(array, tensor.box) for array, tensor in unknown]
+    read = iter(checksums_of(requests, [tensor.block for _, tensor in unknown], batch_size))
+    return (checksums or next(read) for checksums in known)
+
+
+def _indexed_checksums(array: LazyArray, tensor: Tensor) -> list[str] | None:
+    if not isinstance(array, ChunkedArray) or array.grid.block != tensor.block:
+        return None
+    box = tensor.box or whole(array.shape)
+    chunk = next(array.grid.chunks_in(box))
+    return (
+        array.stored_chunk(chunk, tensor.size).checksums if array.grid.box(chunk) == box else None
+    )
+
+
+def _new_leaves(description: Description, host: int) -> dict[str, Any]:
+    new = {
+        name: leaf
+        for name, leaf in named_leaves(description.tree)
+        if not isinstance(leaf, OwnValue)
+    }
+    for name, tree in description.own.items():
+        new.update(named_leaves(tree, join(name, host)))
+    return {name: leaf.value if isinstance(leaf, Blob) else leaf for name, leaf in new.items()}
+
+
+def _is_alike(before: Any, now: Any) -> bool:
+    if not isinstance(now, LazyArray):
+        if type(before) is not type(now):
+            return False
+        if type(now) in (float, complex):  # NaN equals NaN, and -0.0 is not 0.0.
+            return repr(values.encode(before)) == repr(values.encode(now))
+        return isinstance(now, Opaque) or bool(before == now)
+    if isinstance(before, _Summarised):
+        return is_same_type(before, now) and checksums_of([Request(now)]) == [before.checksums]
+    if isinstance(before, LazyArray):
+        return is_same_type(before, now)
+    number = None if now.shape else number_like(before, now)
+    return number is not None and number.tobytes() == read_all([Request(now)])[0].tobytes()

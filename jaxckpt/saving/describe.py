@@ -1,0 +1,282 @@
+"""Checks a state and describes it, before any of it leaves a device."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxckpt.arrays.kinds import describe, summary
+from jaxckpt.arrays.lazy import LazyArray, MemoryArray
+from jaxckpt.arrays.placement import Placement, is_whole_on, on_host
+from jaxckpt.arrays.spec import ArraySpec, SpecMembers
+from jaxckpt.devices import shardings
+from jaxckpt.devices.programs import apart_from_the_callers
+from jaxckpt.devices.torch_tensors import TorchArray
+from jaxckpt.devices.transfers import DeviceArray
+from jaxckpt.errors import MismatchError, UnsupportedError
+from jaxckpt.format.contents import Blob, OwnValue
+from jaxckpt.text import shown
+from jaxckpt.tree import pickling
+from jaxckpt.tree.containers import assemble
+from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold, join, plain_key
+from jaxckpt.tree.patterns import Replicated, Subtrees
+from jaxckpt.tree.per_host import PerHost
+from jaxckpt.tree.stored import SCALAR_TYPES, HostValues, Opaque
+
+_SMALLEST_BLOB = 16 << 10
+
+Reach = Literal["sharded", "replicated", "local", "own"]
+"""Host 0 holds a part of it; all of it, as do others; all of it, and JAX knows of no other copy;
+or it is inside a `PerHost`."""
+
+
+class ArrayLeaf(NamedTuple):
+    name: str
+    array: LazyArray
+    reach: Reach
+    placement: Placement
+    value: Any = None
+    """The caller's array. Typed keys are already their data."""
+    has_device_axis: bool = False
+    """`value` has `pmap`'s axis in front, which `array` lacks."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    tree: Any
+    """A stored tree, whose lazy arrays are the caller's own."""
+    arrays: Sequence[ArrayLeaf]
+    """By their numbers. Those that span hosts come first, in one order on every host."""
+    leaves: dict[str, Any]
+    """By name, the stored leaves outside any `PerHost`."""
+    own: dict[str, Any]
+    """By name, this host's value of each `PerHost`, as a stored tree."""
+    object_arrays: list[LazyArray]
+    pickled: bytes | None
+
+    def with_reach(self, reach: Reach) -> list[ArrayLeaf]:
+        return [each for each in self.arrays if each.reach == reach]
+
+
+class Viewpoint(NamedTuple):
+    host: int
+    """This host's place among those that save together."""
+    first_process: int
+    """The process that is host 0 of them."""
+
+
+def describe_state(
+    state: Any, replicated: Replicated, allow_pickle: bool, viewpoint: Viewpoint
+) -> Description:
+    flat, walk = Flat(state), _Walk(Subtrees("replicated", replicated), allow_pickle, viewpoint)
+    tree = fold(flat.root, walk.common_leaf, _stored_branch)
+    for branch in flat.branches if walk.replicated.unused else ():
+        _ = branch.name in walk.replicated  # An empty subtree is a match too.
+    if walk.replicated.unused:
+        raise MismatchError(
+            f"replicated names {min(walk.replicated.unused)!r}, which is not in the state."
+        )
+    pickled, values = pickling.dumps(flat, walk.unknown) if allow_pickle else (None, [])
+    return walk.description(tree, values, pickled)
+
+
+def describe_stored(
+    tree: Any, object_arrays: Sequence[LazyArray], pickled: bytes | None
+) -> Description:
+    """For a tree that comes from another checkpoint, with what that had pickled."""
+    walk = _Walk(Subtrees("replicated", False), False, Viewpoint(0, 0), keeps_objects=bool(pickled))
+    return walk.description(
+        fold(Flat(tree).root, walk.common_leaf, _stored_branch), object_arrays, pickled
+    )
+
+
+@dataclasses.dataclass
+class _Walk:
+    """Turns leaves into stored ones, and notes the arrays among them."""
+
+    replicated: Subtrees
+    allow_pickle: bool
+    viewpoint: Viewpoint
+    keeps_objects: bool = False
+
+    def __post_init__(self) -> None:
+        self.unknown: list[Leaf] = []
+        self._arrays: list[ArrayLeaf] = []
+        self._leaves: dict[str, Any] = {}
+        self._own: dict[str, Any] = {}
+
+    def description(
+        self, tree: Any, in_objects: Sequence[Any], pickled: bytes | None
+    ) -> Description:
+        object_arrays = []
+        for number, value in enumerate(in_objects):
+            object_arrays.append(self._array(f"__objects__/{number}", value))
+            if self._arrays[-1].reach == "sharded":
+                raise UnsupportedError(
+                    "A pickled object holds an array that is sharded across hosts."
+                )
+        spanning = [each for each in self._arrays if each.reach in ("sharded", "replicated")]
+        spanning.sort(key=lambda each: (each.reach != "sharded", each.name))
+        others = [each for each in self._arrays if each.reach in ("local", "own")]
+        return Description(tree, spanning + others, self._leaves, self._own, object_arrays, pickled)
+
+    def common_leaf(self, leaf: Leaf) -> Any:
+        name, value = leaf.name, leaf.value
+        has_device_axis = name in self.replicated and not leaf.held
+        if isinstance(value, PerHost):
+            own = Flat(value.value, join(name, self.viewpoint.host))
+            self._own[name] = fold(own.root, self._own_leaf, _stored_branch)
+            return OwnValue(name)
+        if isinstance(value, HostValues):
+            # A state that was loaded without a template is saved again with each host's value.
+            parts = (Flat(part, join(name, host)).root for host, part in enumerate(value))
+            return HostValues(fold(part, self._leaf, _stored_branch) for part in parts)
+        stored = self._leaves[name] = self._leaf(leaf, has_device_axis)
+        return stored
+
+    def _leaf(self, leaf: Leaf, has_device_axis: bool = False) -> Any:
+        if type(leaf.value) in SCALAR_TYPES:
+            return leaf.value
+        return self._array(leaf.name, leaf.value, has_device_axis) or self._unknown_leaf(leaf)
+
+    def _own_leaf(self, leaf: Leaf) -> Any:
+        name, value = leaf.name, leaf.value
+        if type(value) in (bytes, str) and len(value) >= _SMALLEST_BLOB:
+            data = value if type(value) is bytes else value.encode(errors="surrogatepass")
+            return Blob(
+                value, self._array(name, MemoryArray.of(np.frombuffer(data, np.uint8)), is_own=True)
+            )
+        if type(value) in SCALAR_TYPES:
+            return value
+        if (array := self._array(name, value, is_own=True)) is None:
+            raise UnsupportedError(
+                f"Cannot save {shown(name)}: a PerHost holds no {type(value).__name__}."
+            )
+        return array
+
+    def _unknown_leaf(self, leaf: Leaf) -> Opaque:
+        kind = type(leaf.value)
+        if kind is Opaque:
+            return Opaque(leaf.value.description, leaf.value.index if self.keeps_objects else None)
+        if not self.allow_pickle:
+            what = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+            dtype = f" of dtype {leaf.value.dtype}" if hasattr(kind, "dtype") else ""
+            raise UnsupportedError(
+                f"Cannot save {shown(leaf.name)}: it is a {what}{dtype}. Store plain values, "
+                "register its class as a pytree, or pass allow_pickle=True."
+            )
+        self.unknown.append(leaf)
+        return Opaque(kind.__qualname__, len(self.unknown) - 1)
+
+    def _array(
+        self, name: str, value: Any, has_device_axis: bool = False, is_own: bool = False
+    ) -> Any:
+        """The lazy array that stands for the value; None if it is no array."""
+        spec, placement = describe(value), None
+        if spec is not None:
+            has_device_axis = has_device_axis and spec.kind != "scalar"
+            value = _checked(name, value, spec, has_device_axis)
+            array = _lazy(value, spec, has_device_axis)
+            if spec.kind == "jax" and array.nbytes and not has_device_axis:
+                placement = shardings.placement_of(value.sharding, value.shape)
+        elif isinstance(value, LazyArray):
+            array = dataclasses.replace(value)  # Arrays are told apart by identity.
+        else:
+            return None
+        reach: Reach = "own" if is_own else "local"
+        if placement is None or value.is_fully_addressable:
+            placement = on_host(0, placement.shards if placement else (1,) * len(array.shape))
+        elif not is_own:
+            reach = (
+                "replicated" if is_whole_on(placement, self.viewpoint.first_process) else "sharded"
+            )
+        elif not is_whole_on(placement, jax.process_index()):
+            raise UnsupportedError(f"{shown(name)} is in a PerHost, but sharded across hosts.")
+        self._arrays.append(ArrayLeaf(name, array, reach, placement, value, has_device_axis))
+        return array
+
+
+def _stored_branch(branch: Branch, children: list[Any]) -> Any:
+    kind, keys = branch.level.kind, branch.level.keys
+    if kind is None:
+        return children[0]
+    try:
+        stored = assemble(
+            kind, [key if type(key) is str else plain_key(key) for key in keys], children
+        )
+    except TypeError as error:
+        raise UnsupportedError(f"Cannot save {shown(branch.name)}: it has {error}.") from None
+    if len(stored) < len(children):
+        raise UnsupportedError(f"Cannot save {shown(branch.name)}: two of its keys are the same.")
+    return stored
+
+
+def _checked(name: str, value: Any, spec: ArraySpec, has_device_axis: bool) -> Any:
+    """The array whose bytes are stored. It raises if those would not be the value, exactly."""
+    is_jax, has_row_on_each_device = spec.kind == "jax", False
+    if is_jax:
+        if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
+            raise UnsupportedError(f"Cannot save {shown(name)}: it is abstract, and has no values.")
+        if value.is_deleted():
+            raise UnsupportedError(
+                f"Cannot save {shown(name)}: it was deleted, or donated to a step. "
+                "Save the state that the step returned."
+            )
+        if shardings.is_unreduced(value.sharding):
+            raise UnsupportedError(
+                f"Cannot save {shown(name)}: it has unreduced axes ({value.sharding.spec}), so "
+                "each device holds only a term of it. Reduce it first, with jax.sharding.reshard."
+            )
+        has_row_on_each_device = has_device_axis and value.sharding.shard_shape(value.shape) == (
+            1,
+            *value.shape[1:],
+        )
+    if has_device_axis and not has_row_on_each_device:
+        if value.shape[:1] != (jax.local_device_count(),):
+            raise MismatchError(
+                f"{shown(name)} is {summary(spec)}, with no leading axis for the "
+                f"{jax.local_device_count()} local devices. Pass replicated=[...] with only the "
+                "subtrees that have one."
+            )
+        if (
+            is_jax
+            and value.size
+            and not is_whole_on(
+                shardings.placement_of(value.sharding, value.shape), jax.process_index()
+            )
+        ):
+            raise UnsupportedError(
+                f"{shown(name)} is replicated, but no replica is whole on this host."
+            )
+    if not spec.key_impl:
+        return value
+    with apart_from_the_callers():
+        return jax.random.key_data(value)
+
+
+def _lazy(value: Any, spec: ArraySpec, has_device_axis: bool) -> LazyArray:
+    members: SpecMembers = (
+        (spec.shape[1:], *spec.members()[1:]) if has_device_axis else spec.members()
+    )
+    if not spec.nbytes:
+        return MemoryArray(*members, values=np.empty(0, np.uint8), is_snapshot=True)
+    if spec.kind == "jax":
+        shards = shardings.local_shards(value)
+        if has_device_axis:
+            first = min(box[0] for box in shards)
+            shards = {box[1:]: shard for box, shard in shards.items() if box[0] == first}
+        return DeviceArray.of(members, shards)
+    if spec.kind == "torch":
+        return TorchArray(*members, tensor=value[0] if has_device_axis else value)
+    values = np.asarray(value)
+    if values.dtype.names:  # NumPy would not copy the padding between the fields.
+        values = values.view(_void(values.itemsize))
+    return MemoryArray(*members, values=values[0, ...] if has_device_axis else values)
+
+
+@functools.cache
+def _void(size: int) -> np.dtype[Any]:
+    return np.dtype((np.void, size))

@@ -1,0 +1,81 @@
+"""Where a save goes. A run's folder is one kind, and the other is a checkpoint by itself."""
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from jaxckpt.errors import ConflictError, CorruptError, NotFoundError
+from jaxckpt.format import names
+from jaxckpt.format.attempt import Attempt
+from jaxckpt.format.manifest import Manifest, read_manifest
+from jaxckpt.storage import Location
+
+
+class Admission(NamedTuple):
+    follows: str | None = None
+    """The token of the newest step."""
+    existing: Manifest | None = None
+    """If this very step is there, and may be saved again."""
+
+
+class Destination(Protocol):
+    """Only `location_of` is called on every host; the rest, on host 0."""
+
+    def location_of(self, step: int | None) -> Location: ...
+
+    def admit(self, step: int | None) -> Admission:
+        """Raises if that step may not be saved now."""
+
+    def commit(
+        self, attempt: Attempt, manifest: Manifest, existing: Manifest | None
+    ) -> Callable[[], None]:
+        """Returns what is left to tidy, for which the other hosts need not wait.
+
+        A manifest with the token of the existing one only changes its labels.
+        """
+
+    def explain_failure(self) -> None:
+        """Raises if it knows a better reason for a failed write than the storage's."""
+
+
+class Single(NamedTuple):
+    """One checkpoint that belongs to no run."""
+
+    location: Location
+    overwrite: bool
+    is_one_file: bool
+
+    def location_of(self, step: int | None) -> Location:
+        return self.location
+
+    def admit(self, step: int | None) -> Admission:
+        if self.is_taken() and not self.overwrite:
+            raise ConflictError(
+                f"{self.location} already exists. To replace it, pass overwrite=True."
+            )
+        return Admission()
+
+    def commit(
+        self, attempt: Attempt, manifest: Manifest, existing: Manifest | None
+    ) -> Callable[[], None]:
+        replaced = frozenset[str]() if self.overwrite else None
+        with contextlib.suppress(NotFoundError, CorruptError):
+            replaced = read_manifest(self.location).payload if self.overwrite else None
+        attempt.commit(manifest, replacing=replaced)
+        return lambda: None
+
+    def explain_failure(self) -> None:
+        pass
+
+    def is_taken(self) -> bool:
+        """Whether a save would replace a checkpoint. It raises if none can be saved there."""
+        location, entries = self.location, self.location.entries()
+        if self.is_one_file and entries:
+            raise ConflictError(f"{location} is a folder, so a file cannot be saved there.")
+        if self.is_one_file:
+            return location.size() is not None
+        if location.size() is not None:
+            raise ConflictError(f"{location} is a file, and a checkpoint of this name is a folder.")
+        if any(names.step_of(entry.name) is not None for entry in entries):
+            raise ConflictError(f"{location} is a run's folder. Save into a folder of its own.")
+        return (location / names.MANIFEST).size() is not None

@@ -1,0 +1,198 @@
+"""Which host writes which chunk to which file. Pure, and no slower for more hosts."""
+
+import collections
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxckpt.arrays import boxes
+from jaxckpt.arrays.placement import Placement, on_first_holders
+from jaxckpt.arrays.streaming import batches
+from jaxckpt.buffers import MIB
+from jaxckpt.format.array_file import LARGEST_HEADER, ArrayFile, Keys, Tensor
+from jaxckpt.format.checksums import block_size_for
+from jaxckpt.format.grid import Grid
+from jaxckpt.threads import IO_THREADS
+
+LARGEST_CHUNK = 256 * MIB
+_SMALLEST_CHUNK = 64 << 10
+"""A smaller array is not cut up to share it out."""
+_CHUNKS_PER_WRITER = 8
+_SMALLEST_FILE = 8 * MIB
+_LARGEST_FILE = 512 * MIB
+_GATHERED_AT_ONCE = 256 * MIB
+
+
+class Item(NamedTuple):
+    """What the plan needs to know of one array."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    writers: Placement
+    is_divisible: bool = True
+    is_on_device: bool = True
+    is_gathered: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Batch(NamedTuple):
+    """Files of this host whose values are at hand together."""
+
+    gathered: Sequence[int]
+    """The arrays that all hosts first bring to host 0."""
+    fitting: Sequence[ArrayFile]
+    """What the snapshot has room for."""
+    overflow: Sequence[ArrayFile]
+
+
+class Plan(NamedTuple):
+    grids: Sequence[Grid]
+    """For each array. Those of arrays that span hosts are the same on every host."""
+    batches: Sequence[Batch]
+
+
+def fewer_writers(
+    holders: Mapping[int, Placement], sizes: Mapping[int, int]
+) -> dict[int, Placement]:
+    """Of the hosts that hold each array, those that are worth a share.
+
+    Each further writer costs every reader a request, so their number grows with the root of the
+    size: 4 for 1 MiB, 128 for 1 GiB.
+    """
+    totals: dict[str, int] = collections.Counter()
+    for number, placement in holders.items():
+        totals[placement.digest] += sizes[number] // len(placement.holders)
+    counts = {key: max(1, math.isqrt(total // _SMALLEST_CHUNK)) for key, total in totals.items()}
+    return {
+        number: on_first_holders(placement, min(placement.most_holders, counts[placement.digest]))
+        for number, placement in holders.items()
+    }
+
+
+def plan_save(items: Sequence[Item], host: int, room: float) -> Plan:
+    """`room` is how many bytes the snapshot may take."""
+    grids, keys = _grids(items), Keys()
+    gathered = [number for number, item in enumerate(items) if item.is_gathered]
+    sizes = [items[number].nbytes for number in gathered]
+    at_hand = [number for number, item in enumerate(items) if not item.is_gathered]
+    planned = []
+    for numbers in (at_hand, *batches(gathered, _GATHERED_AT_ONCE, sizes)):
+        tensors = [
+            Tensor(
+                keys.new(item.name, item.shape, box),
+                item.dtype,
+                shape,
+                size,
+                number,
+                chunk,
+                box,
+                grid.block,
+            )
+            for number in numbers
+            for item, grid in [(items[number], grids[number])]
+            for chunk, box, shape, size in _chunks_of(grid, item.dtype.itemsize, host)
+        ]
+        fitting: list[Tensor] = []
+        overflow: list[Tensor] = []
+        # What lies on a device comes last, as it may find room there.
+        for tensor in sorted(tensors, key=lambda each: items[each.array].is_on_device):
+            fits = tensor.size <= room
+            room -= tensor.size * fits
+            (fitting if fits else overflow).append(tensor)
+        planned.append(
+            Batch(() if numbers is at_hand else numbers, _spread(fitting), _spread(overflow))
+        )
+    return Plan(grids, planned)
+
+
+def plan_one_file(items: Sequence[Item]) -> Plan:
+    """For items that are whole and indivisible."""
+    plan = plan_save(items, 0, math.inf)
+    tensors = (tensor for file in plan.batches[0].fitting for tensor in file.tensors)
+    return plan._replace(batches=[Batch((), (), [ArrayFile.of(tensors)])])
+
+
+def _grids(items: Sequence[Item]) -> list[Grid]:
+    sharing: dict[str, list[int]] = {}
+    grids = []
+    for number, item in enumerate(items):
+        largest = LARGEST_CHUNK if item.is_divisible else item.nbytes
+        grids.append(_grid(item.shape, item.dtype.itemsize, item.writers, largest))
+        if item.writers.most_holders > 1:
+            sharing.setdefault(item.writers.digest, []).append(number)
+    for numbers in sharing.values():
+        shared = _shared_out([items[number] for number in numbers])
+        for number, grid in zip(numbers, shared, strict=True):
+            grids[number] = grid
+    return grids
+
+
+def _shared_out(items: list[Item]) -> list[Grid]:
+    """For arrays with the same holders. The largest go first, each to whoever has least so far."""
+    shards, loads = len(items[0].writers.holders), [0] * items[0].writers.most_holders
+    share = sum(item.nbytes for item in items) // shards // len(loads)
+    largest = min(LARGEST_CHUNK, max(_SMALLEST_CHUNK, share // _CHUNKS_PER_WRITER))
+    grids = [_grid(item.shape, item.dtype.itemsize, item.writers, largest) for item in items]
+    for number in sorted(range(len(items)), key=lambda each: -items[each].nbytes):
+        grid = grids[number]
+        pieces = math.prod(grid.cuts)
+        # The last piece is one of the longest.
+        turn = (loads.index(min(loads)) - pieces + 1) % len(loads)
+        for piece in range(pieces):
+            loads[(turn + piece) % len(loads)] += (
+                boxes.volume(grid.box(piece)) * items[number].dtype.itemsize
+            )
+        grids[number] = grid._replace(turn=turn)
+    return grids
+
+
+@functools.lru_cache(maxsize=4096)
+def _grid(shape: tuple[int, ...], itemsize: int, writers: Placement, largest: int) -> Grid:
+    """Each piece is a run of its shard's C order, of at most `largest` bytes or one value."""
+    shard = [size // shards for size, shards in zip(shape, writers.shards, strict=True)]
+    cuts, size = [1] * len(shard), math.prod(shard) * itemsize
+    for axis, length in enumerate(shard):
+        if size > largest:
+            row = size // length
+            cuts[axis] = -(-length // max(1, largest // row))
+            size = row * -(-length // cuts[axis])
+    return Grid(shape, writers, tuple(cuts), block_size_for(size))
+
+
+@functools.lru_cache(maxsize=4096)
+def _chunks_of(
+    grid: Grid, itemsize: int, host: int
+) -> list[tuple[int, boxes.Box | None, tuple[int, ...], int]]:
+    """The number, box, shape and size of each."""
+    found = [(chunk, grid.box(chunk)) for chunk in grid.chunks_of(host)]
+    return [
+        (chunk, None if shape == grid.shape else box, shape, math.prod(shape) * itemsize)
+        for chunk, box in found
+        for shape in [boxes.box_shape(box)]
+    ]
+
+
+def _spread(tensors: list[Tensor]) -> list[ArrayFile]:
+    """Groups neighbours into files of about equal size: one for each thread that writes."""
+    total = sum(tensor.size for tensor in tensors)
+    files = max(1, min(IO_THREADS, total // _SMALLEST_FILE))
+    if total > files * _LARGEST_FILE:
+        files *= -(-total // (files * _LARGEST_FILE))
+    groups: list[list[Tensor]] = []
+    filled, header_size, current = 0, 0, -1
+    for tensor in tensors:
+        share = min(files - 1, (filled + tensor.size // 2) * files // max(total, 1))
+        header_size += 12 * len(tensor.key) + 24 * len(tensor.shape) + 100
+        if share != current or header_size > LARGEST_HEADER // 2:
+            groups.append([])
+            current, header_size = share, 0
+        groups[-1].append(tensor)
+        filled += tensor.size
+    return [ArrayFile.of(group) for group in groups]

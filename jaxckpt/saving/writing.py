@@ -1,0 +1,128 @@
+"""Writes one host's files and its index: into the folder, or by way of host 0."""
+
+import collections
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from jaxckpt.arrays.lazy import Request
+from jaxckpt.arrays.streaming import Progress
+from jaxckpt.buffers import MIB
+from jaxckpt.cluster.pipe import Pipe
+from jaxckpt.errors import CheckpointError, HostError
+from jaxckpt.format import names, values
+from jaxckpt.format.array_file import FilledFile
+from jaxckpt.format.checksums import checksum
+from jaxckpt.format.index import WrittenFile, encode_index
+from jaxckpt.storage import Chunks, Location, NewFile
+from jaxckpt.threads import IO_THREADS, run_all, threads_within
+
+_LARGEST_BATCH = 256 * MIB
+_LONGEST_INLINE_INDEX = 512
+_MESSAGE_SIZE = MIB
+_FOR_FORWARDED_FILES = 64 * MIB
+
+Sink: TypeAlias = Callable[[Sequence[NewFile], int | None], None]
+"""Takes files as `Location.write_files` does."""
+
+
+class HostWriter(NamedTuple):
+    sink: Sink
+    token: str
+    host: int
+    memory: int | None
+    """Half is for reading values that are not at hand, and half for the storage."""
+    progress: Progress
+
+    @property
+    def batch_size(self) -> int:
+        """Each thread holds two."""
+        return _LARGEST_BATCH if self.memory is None else max(MIB, self.memory // 4 // IO_THREADS)
+
+    def write_arrays(self, files: Sequence[FilledFile], first: int) -> list[WrittenFile]:
+        """`first` is how many of this host's files are already written."""
+        written, new = [], []
+        with contextlib.ExitStack() as cleanup:
+            for number, file in enumerate(files, first):
+                header, checksums = file.layout.header, list[list[str]]()
+                written.append(WrittenFile(file.layout, len(header), checksum(header), checksums))
+                data = cleanup.enter_context(
+                    contextlib.closing(file.data(checksums, self.progress, self.batch_size))
+                )
+                chunks: Chunks = itertools.chain([header], data)
+                new.append(
+                    NewFile(
+                        names.arrays_file(self.token, self.host, number), written[-1].size, chunks
+                    )
+                )
+            for group in (
+                [[each] for each in new] if self._are_too_large(files) else filter(None, [new])
+            ):
+                self.sink(group, self.memory and self.memory // 2)
+        return written
+
+    def write_index(
+        self, files: Sequence[WrittenFile], own: Any, *, is_alone: bool
+    ) -> dict[str, Any]:
+        """Returns the host's entry in the manifest, which holds the index if that is short."""
+        index = encode_index(files, own)
+        entry = {"files": len(files), "bytes": sum(file.size for file in files), "index": index}
+        if is_alone or len(text := values.text_of(index)) <= _LONGEST_INLINE_INDEX:
+            return entry
+        name = names.index_file(self.token, self.host)
+        record = self.write_bytes(
+            name, values.within_limits(text, f"The index of host {self.host}")
+        )
+        return entry | {"bytes": sum(file.size for file in files) + len(text), "index": record}
+
+    def write_bytes(self, name: str, data: bytes) -> list[Any]:
+        self.sink([NewFile(name, len(data), [data])], None)
+        return [len(data), checksum(data)]
+
+    def _are_too_large(self, files: Sequence[FilledFile]) -> bool:
+        """Whether arrays that only come whole allow no more than one file at a time."""
+        unread = (each for file in files for each in file.contents if isinstance(each, Request))
+        return any(not each.array.reads_parts and each.nbytes > self.batch_size for each in unread)
+
+
+def forwarding(pipe: Pipe) -> Sink:
+    """For a host that cannot write to the folder."""
+
+    def send(files: Sequence[NewFile], memory: int | None) -> None:
+        for file in files:
+            pipe.send(json.dumps([file.name, file.size]).encode())
+            for chunk in file.chunks:
+                for start in range(0, len(chunk), _MESSAGE_SIZE):
+                    pipe.send(bytes(chunk[start : start + _MESSAGE_SIZE]))
+
+    return send
+
+
+def write_forwarded(pipes: Sequence[Pipe], folder: Location, largest: int) -> None:
+    """On host 0. `largest` is the most that one host sends."""
+
+    def write(pipe: Pipe) -> CheckpointError | None:
+        messages = pipe.messages()
+        try:
+            for name, size in map(json.loads, messages):
+                folder.write_files([NewFile(name, size, _taken(messages, size))], 0)
+        except CheckpointError as error:
+            collections.deque(messages, 0)  # Or its sender would wait for the time-out.
+            return error
+        return None
+
+    threads = threads_within(
+        _FOR_FORWARDED_FILES, min(largest, _FOR_FORWARDED_FILES // 2), folder.requests_at_once
+    )
+    if failure := next(filter(None, run_all(write, pipes, threads)), None):
+        raise failure
+
+
+def _taken(messages: Iterator[bytes], size: int) -> Iterator[bytes]:
+    while size > 0:
+        if (message := next(messages, None)) is None:
+            raise HostError("A host stopped in the middle of its PerHost values.")
+        size -= len(message)
+        yield message

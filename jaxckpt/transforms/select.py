@@ -1,0 +1,63 @@
+"""Picks parts of a stored tree by name: the options `rename`, `only` and `skip`, in that order."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxckpt.errors import MismatchError
+from jaxckpt.transforms.rename import Rename, renamed
+from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, join, named_leaves
+from jaxckpt.tree.patterns import Subtrees, root_of, subtree
+from jaxckpt.tree.stored import HostValues
+
+_LEFT_OUT = object()
+
+
+def narrowed(tree: Any, only: str | None, rename: Rename | None = None) -> Any:
+    """The subtree that a template stands for. What it skips, it keeps, so `skip` is not applied."""
+    return subtree(renamed(tree, rename), root_of(only))
+
+
+def without(node: Node, skipped: Subtrees, stand_ins: Mapping[str, Any] | None = None) -> Any:
+    """The stored tree under a node. A skipped leaf is left out, unless it has a stand-in."""
+    return None if (tree := _kept(node, skipped, stand_ins or {})) is _LEFT_OUT else tree
+
+
+def _kept(node: Node, skipped: Subtrees, stand_ins: Mapping[str, Any]) -> Any:
+    if node.name in skipped and (node.name or isinstance(node, Leaf)):
+        return stand_ins.get(node.name, _LEFT_OUT)
+    if isinstance(node, Branch):
+        kind: Any = node.level.kind
+        nodes = dict(zip(node.level.keys, node.children, strict=True))
+    elif isinstance(node.value, HostValues):
+        kind = HostValues
+        nodes = {n: Flat(each, join(node.name, n)).root for n, each in enumerate(node.value)}
+    else:
+        return node.value
+    children = {key: _kept(child, skipped, stand_ins) for key, child in nodes.items()}
+    if issubclass(kind, dict):
+        return kind(pair for pair in children.items() if pair[1] is not _LEFT_OUT)
+    return kind(None if each is _LEFT_OUT else each for each in children.values())  # In its place.
+
+
+def selected(tree: Any, only: str | None, skip: Sequence[str], rename: Rename | None = None) -> Any:
+    """With no template. A `skip` that matches nothing, or everything, is an error."""
+    tree, root = narrowed(tree, only, rename), root_of(only)
+    if not skip:
+        return tree
+    not_skipped([name for name, _ in named_leaves(tree, root)], skip, root)
+    return without(Flat(tree, root).root, Subtrees("skip", skip, root))
+
+
+def not_skipped(names: Sequence[str], skip: Sequence[str], root: str) -> list[str]:
+    skipped = Subtrees("skip", skip, root)
+    left = [name for name in names if name not in skipped]
+    if skip and not left:
+        raise MismatchError("The option skip leaves nothing.")
+    if skipped.unused:
+        raise MismatchError(f"The option skip {min(skipped.unused)!r} matches nothing.")
+    return left
+
+
+def leaves_in(tree: Any, only: str | None = None) -> dict[str, Any]:
+    """By name. None stands for nothing, as it does in a template."""
+    return {name: leaf for name, leaf in named_leaves(tree, root_of(only)) if leaf is not None}

@@ -1,0 +1,181 @@
+"""The promises about crashes, errors and damage, for steps that several hosts write."""
+
+import errno
+import itertools
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxckpt
+from jaxckpt import Checkpointer, CorruptError, Keep, PerHost, StorageError, cli
+from jaxckpt.cluster import Cluster
+from jaxckpt.saving import writing
+from tests.cluster.pod import run_pod
+from tests.cluster.simulation import simulated_job
+from tests.cluster.test_pod_state import assert_holds, shard
+from tests.guarantees import disk
+from tests.guarantees.runs import leftovers, state_of, step_folder, version_of, warnings_heard
+from tests.guarantees.test_crashes import check_images
+from tests.guarantees.test_damage import cuts, each_version_of, flips, other_harm
+from tests.support import assert_same
+
+pytestmark = pytest.mark.slow
+
+
+def save_on_hosts(run, count, step, version, *, overwrite=False, **options):
+    """Each simulated host writes a file of arrays and an index of its own."""
+
+    def save(host, ckpt):
+        ckpt.restore()
+        ckpt.save(step, PerHost(state_of(version + 1000 * host)), overwrite=overwrite)
+        ckpt.close()
+
+    simulated_job(count, run, **options)[1](save)
+
+
+def newest_of_hosts(run):
+    with Checkpointer(run, read_only=True) as ckpt:
+        if (restored := ckpt.restore()) is None:
+            return None
+    (version,) = {version_of(each) - 1000 * host for host, each in enumerate(restored.state)}
+    return restored.step, version
+
+
+@pytest.mark.parametrize("gather", [False, True], ids=["each writes", "host 0 writes"])
+@pytest.mark.parametrize(
+    ("earlier", "step", "outcomes"),
+    [([], 1, [None, (1, 9)]), ([1], 2, [(1, 1), (2, 9)]), ([1], 1, [(1, 1), (1, 9)])],
+    ids=["first save", "retention", "overwrite"],
+)
+def test_a_crash_at_any_call_on_any_host_leaves_the_old_step_or_the_new(
+    tmp_path, monkeypatch, gather, earlier, step, outcomes
+):
+    monkeypatch.setattr(writing, "_LONGEST_INLINE_INDEX", 0)
+    (run := tmp_path / "live" / "run").parent.mkdir()
+    for each in earlier:
+        save_on_hosts(run, 2, each, each)
+    with disk.Recording(tmp_path / "live") as recording:
+        save_on_hosts(run, 2, step, 9, overwrite=True, keep=Keep(last=1), gather=gather)
+    assert {"index", "arrays"} <= {file.name.split("-")[0] for file in run.glob("*/*-0001*")}
+    seen = set()
+
+    def check(root):
+        with warnings_heard() as heard:
+            seen.add(newest_of_hosts(root / "run"))
+        assert not heard
+        with warnings_heard():
+            save_on_hosts(root / "run", 1, 10, 50)
+        assert newest_of_hosts(root / "run") == (10, 50) and leftovers(root / "run") == []
+
+    check_images(recording.power_cuts_afterwards, tmp_path / "crashed", check)
+    assert seen == {outcomes[-1]}
+    check_images(recording.kills | recording.power_cuts, tmp_path / "crashed", check)
+    assert seen == set(outcomes)
+
+
+def values_of(version):
+    return {"rows": np.full((4, 100), version, "f4"), "copies": np.full(70_000, version, "f4")}
+
+
+def sharded_state(version, host):
+    rows, copies = values_of(version).values()
+    own = PerHost([np.full(3, version + host), "x" * 600])
+    return {"rows": shard(rows, ("host", "device")), "copies": shard(copies), "own": own}
+
+
+def on_hosts_with_failing_disks(host, folder):
+    meeting, failures = Cluster.of_job(), 0
+    for unlucky, gather in (0, False), (1, False), (0, True):
+        for number in itertools.count():
+            run = Path(folder, f"{unlucky} {gather} {number}")
+            with Checkpointer(run, keep=Keep(last=1), gather=gather) as ckpt:
+                ckpt.save(1, sharded_state(1, host))
+                ckpt.wait()
+                with disk.failing_at(number if host == unlucky else -1, errno.ENOSPC) as failed:
+                    try:
+                        ckpt.save(2, sharded_state(2, host))
+                        ckpt.wait()
+                        worked = True
+                    except StorageError as error:
+                        assert "No space left" in str(error)
+                        worked, failures = False, failures + 1
+                reports = meeting.together("compare", lambda w=worked, f=failed: [w, f], list)
+                assert reports[0][0] == reports[1][0]
+                restored = ckpt.restore(sharded_state(0, host))
+                assert restored.step == 2 or not worked
+                for name, values in values_of(restored.step).items():
+                    assert_holds(restored.state[name], values)
+                ckpt.save(3, sharded_state(3, host))
+                assert ckpt.steps() == [3]
+                assert leftovers(run) == [] or reports[0][1] == ["rmdir"], reports
+            if not reports[unlucky][1]:
+                break
+    assert failures > 20
+    with Checkpointer(Path(folder, "sound")) as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, sharded_state(step, host))
+
+
+@pytest.fixture(scope="module")
+def from_two_hosts(tmp_path_factory):
+    run_pod(2, on_hosts_with_failing_disks, folder := tmp_path_factory.mktemp("pod"))
+    return folder / "sound"
+
+
+def test_a_full_disk_at_any_call_on_any_host_is_an_error_on_all_and_harms_nothing(from_two_hosts):
+    assert jaxckpt.steps(from_two_hosts) == [1, 2]
+    assert_same(jaxckpt.load(from_two_hosts, skip="own"), values_of(2))
+
+
+@pytest.mark.parametrize("harm", ["flips", "cuts", "other", "swaps"])
+def test_harm_to_any_hosts_file_is_noticed_or_harmless(from_two_hosts, tmp_path, harm, capsys):
+    run = shutil.copytree(from_two_hosts, tmp_path / "run")
+    sound = {step: jaxckpt.load(run, step=step) for step in (1, 2)}
+    files = sorted(step_folder(run, 2).iterdir())
+    assert [file.name.split("-")[0] for file in files[:4]] == ["arrays"] * 2 + ["index"] * 2
+
+    def swaps(own):
+        return {file.read_bytes() for file in run.glob("*/*")} - {own}
+
+    for file in files:
+        contents = {"flips": flips(40), "cuts": cuts, "other": other_harm, "swaps": swaps}[harm]
+        for _ in each_version_of(file, contents):
+            assert cli.main(["verify", str(run), "--step=2"]) == 1
+            with warnings_heard() as heard:
+                restored = Checkpointer(run, read_only=True).restore()
+            assert_same(jax_leaves(restored.state), jax_leaves(sound[restored.step]))
+            assert (restored.step == 1) == bool(heard)
+        file.rename(tmp_path / "away")
+        with pytest.raises((CorruptError, jaxckpt.NotFoundError)):
+            jaxckpt.load(run, step=2)
+        (tmp_path / "away").rename(file)
+
+
+def jax_leaves(state):
+    return [state["rows"], state["copies"], *state["own"]]
+
+
+@pytest.mark.parametrize("server", ["moto"], indirect=True)
+def test_no_host_sends_requests_one_after_another_for_each_host(server, bucket, proxy, monkeypatch):
+    monkeypatch.setattr(writing, "_LONGEST_INLINE_INDEX", 0)
+    hosts, run = 24, f"{bucket}/run"
+    save_on_hosts(run, hosts, 1, 1)
+    # Each kind of request to the hosts' files gets through only once all of them are under way.
+    barriers = {}
+
+    def wait_for_all(request):
+        kind = next((each for each in ("/index-", "/arrays-") if each in request.path), None)
+        if kind and "-0000-" not in request.path:
+            barriers.setdefault(
+                (request.method, kind), threading.Barrier(hosts - 1, timeout=20)
+            ).wait()
+
+    proxy.fault = wait_for_all
+    assert len(jaxckpt.load(run)) == hosts
+    with Checkpointer(run, keep=Keep(last=1)) as ckpt:
+        ckpt.save(2, state_of(2))
+    assert len(barriers) == 6 and not any(each.broken for each in barriers.values())
+    assert {key.split("/")[1] for key in server.contents(bucket[5:])} == {"step_00000002"}

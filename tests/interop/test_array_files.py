@@ -1,0 +1,138 @@
+"""safetensors, .npz, .npy and Flax msgpack."""
+
+import json
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tensorstore
+from flax import serialization
+from safetensors.numpy import save_file
+
+from jaxckpt.arrays.lazy import Request
+from jaxckpt.arrays.lazy import read as read_lazily
+from jaxckpt.errors import CorruptError
+from jaxckpt.interop.files import read_source
+from jaxckpt.interop.spans import MemorySource
+from jaxckpt.storage import locate
+from tests.interop.examples import GRID, UNCHANGED
+from tests.interop.reading import SAMPLES, assert_same, opened, read, read_bytes
+
+PLAIN = {
+    **{code: np.arange(3).astype(code) for code in ["?", "i1", "u2", "i8", "f2", "f8", "c8"]},
+    "a/b.c": GRID,
+    "half": GRID.astype(jnp.bfloat16),
+    "empty": GRID[:0],
+    "scalar": np.array(2.0),
+}
+
+
+def test_safetensors_open_with_their_metadata(tmp_path):
+    arrays = {**PLAIN, "fp8": GRID.astype(jnp.float8_e4m3fn)}
+    save_file(arrays, tmp_path / "a", metadata={"format": "flax"})
+    assert_same(read(tmp_path / "a"), arrays)
+    with opened(tmp_path / "a") as checkpoint:
+        assert (checkpoint.format_name, checkpoint.metadata) == ("safetensors", {"format": "flax"})
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    files = {name: f"model-0000{n}-of-00002.safetensors" for n, name in enumerate("ab", 1)}
+    for name, file in files.items():
+        save_file({name: GRID + ord(name)}, tmp_path / file)
+    (tmp_path / "config.json").write_text("{}")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": files}, indent=2))
+    return index
+
+
+def test_a_sharded_set_opens_by_its_folder_or_its_index(sharded):
+    sharded.write_bytes(b"\xef\xbb\xbf" + sharded.read_bytes().replace(b"\n", b"\r\n"))
+    for path in (sharded, sharded.parent):
+        assert_same(read(path), {"a": GRID + 97, "b": GRID + 98})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("model-00002", "gone", "gone-of-00002.safetensors is missing"),
+        ('"b"', '"c"', "does not hold 'c'"),
+        ("model-00002", "../model-00002", "not inside its folder"),
+        ("model-00002", "/model-00002", "not inside its folder"),
+        ("model-00002-of-00002.safetensors", "model.safetensors.index.json", "text"),
+    ],
+)
+def test_an_index_that_does_not_fit_its_files_is_refused(sharded, old, new, message):
+    sharded.write_text(sharded.read_text().replace(old, new))
+    with pytest.raises(Exception, match=message) as caught:
+        read(sharded.parent)
+    assert caught.type.__module__ == "jaxckpt.errors"
+
+
+def test_shards_without_their_index_are_not_taken_for_steps(sharded):
+    sharded.unlink()
+    with pytest.raises(CorruptError, match="index"):
+        read(sharded.parent)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_npz_files_open(tmp_path, save):
+    arrays = {**PLAIN, "fortran": GRID.T, "text": np.array(["ab"]), "records": UNCHANGED["records"]}
+    arrays |= {"large": np.zeros(3_000_000, "f4"), "time": np.arange(2).astype("M8[s]")}
+    save(tmp_path / "a.npz", **arrays, swapped=GRID.astype(">f4"), tree={"w": GRID})
+    assert_same(read(tmp_path / "a.npz"), {**arrays, "swapped": GRID, "tree": {"w": GRID}})
+
+
+def test_npy_files_open(tmp_path):
+    for value in (GRID, {"w": GRID}):
+        np.save(tmp_path / "a.npy", value)
+        assert_same(read(tmp_path / "a.npy"), value)
+    kernel = np.arange(6, dtype="f4").reshape(2, 3)
+    assert_same(read(SAMPLES / "jax0.4.35/leaves.eqx"), [np.zeros(3, jnp.bfloat16), kernel])
+
+
+@pytest.mark.parametrize("chunk_size", [2**30, 20])
+def test_msgpack_opens_with_or_without_chunks(tmp_path, monkeypatch, chunk_size):
+    monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", chunk_size)
+    numbers = [0, -1, -200, 300, 2**40, -(2**40), 0.5, 1j, None, True, np.float16(2)]
+    tree = {**PLAIN, "other": [*numbers, "é" * 300, b"\xff", {}, list(range(70_000))]}
+    assert_same(read_bytes(tmp_path, serialization.msgpack_serialize(tree)), tree)
+    assert_same(read_bytes(tmp_path, serialization.msgpack_serialize(GRID)), GRID)
+
+
+def test_msgpack_finds_the_arrays_that_flax_kept_beside_it(tmp_path):
+    spec = {"driver": "zarr", "kvstore": f"file://{tmp_path}/checkpoint_1_gda/a/w/"}
+    tensorstore.open(spec, create=True, dtype="float32", shape=GRID.shape).result()[...] = GRID
+    data = serialization.msgpack_serialize({"a": {"w": "//GDAPlaceholder:a/w"}, "b": GRID})
+    assert_same(read_bytes(tmp_path, data, "checkpoint_1"), {"a": {"w": GRID}, "b": GRID})
+
+
+class Counting(MemorySource):
+    count = 0
+
+    def read_into(self, offset, buffer):
+        self.count += len(buffer)
+        super().read_into(offset, buffer)
+
+
+WRITERS = {
+    "safetensors": lambda tree, path: save_file(tree, path),
+    "npz": lambda tree, path: np.savez(path, **tree),
+    "msgpack": lambda tree, path: path.write_bytes(serialization.msgpack_serialize(tree)),
+    **{
+        f"pickle {n}": lambda tree, path, n=n: path.write_bytes(pickle.dumps(tree, n))
+        for n in (2, 4, 5)
+    },
+}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_only_the_arrays_that_are_asked_for_are_read(tmp_path, kind):
+    tree = {name: np.full(4_000_000, 7, "u1") for name in "abcd"}
+    WRITERS[kind](tree, tmp_path / "a.npz")
+    source = Counting(locate(tmp_path), (tmp_path / "a.npz").read_bytes())
+    checkpoint = read_source(source)
+    assert source.count < 1_000_000
+    assert_same(dict(read_lazily([Request(checkpoint.tree["c"])])), {0: tree["c"]})
+    assert source.count < 5_000_000
