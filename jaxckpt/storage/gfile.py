@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import tempfile
 import threading
 from collections.abc import Iterator
 from typing import Any, Self
@@ -30,6 +31,8 @@ def locate_with_gfile(scheme: str, rest: str) -> "GfileLocation":
             "and obstore only s3://, gs:// and az://."
         )
     prefix = f"{scheme}://" if scheme else ""
+    if scheme == "gs":
+        return GcsLocation(prefix + rest)
     if scheme not in ("", "file"):
         return GfileLocation(prefix + rest)
     # TensorFlow drops "link/.." as text, where the system follows the link first.
@@ -135,7 +138,7 @@ class GfileLocation(Location):
                     file.write(bytes(memoryview(chunk[start : start + _PIECE])))  # type: ignore[arg-type]
 
     def publish(self, chunks: Chunks, size: int, *, replace: bool) -> None:
-        # Not in place, even on GCS: a write that is given up still uploads what it has.
+        # Not in place, even on GCS: the look for a rival must come after the slow part.
         temporary = self.parent / temporary_name()
         try:
             temporary.write(chunks, size)
@@ -156,36 +159,83 @@ class GfileLocation(Location):
 
     def remove_folder(self) -> None:
         with contextlib.suppress(StorageError), _attempt("remove", self) as gfile:
-            if not self._is_folder() or self.entries():
-                return
-            if self._path.startswith("gs://"):
-                gfile.remove(f"{self._path}/")  # Only the folder's marker, whatever came meanwhile.
-            else:
+            if self._is_folder() and not self.entries():
                 gfile.rmtree(self._path)
 
     def _status(self) -> Any:
         """What `stat` says, or None if nothing is here."""
         with _attempt("look at", self) as gfile, _if_absent():
             return gfile.stat(self._path)
-        if self._path.startswith("gs://"):
-            # A missing bucket gives the same error as a missing file.
-            with _attempt("list", self) as gfile:
-                self._check_bucket(gfile)
         return None
-
-    def _check_bucket(self, gfile: Any) -> None:
-        # Those who may use a bucket's objects often may not look at the bucket, but it is there.
-        with contextlib.suppress(_tensorflow().errors.PermissionDeniedError):
-            gfile.stat("/".join(self._path.split("/")[:3]))
 
     def _is_folder(self) -> bool:
         status = self._status()
         return status is not None and bool(status.is_directory)
 
     def _entry(self, name: str) -> Entry:
-        if name.endswith("/") or self._path.startswith("gs://"):
-            return Entry(name.rstrip("/"), name.endswith("/"))
-        return Entry(name, (self / name)._is_folder())
+        return Entry(name.rstrip("/"), name.endswith("/") or (self / name)._is_folder())
+
+
+class GcsLocation(GfileLocation):
+    """A place on `gs://`. It needs no rights on the bucket itself, which many jobs lack."""
+
+    @property
+    def _is_bucket(self) -> bool:
+        return "/" not in self._path.removeprefix("gs://")
+
+    def entries(self) -> list[Entry]:
+        if not self._is_bucket:
+            return super().entries()
+        with _attempt("list", self) as gfile:
+            with _if_absent():
+                return [self._entry(name) for name in gfile.listdir(self._path) if name.strip("/")]
+            # `listdir` looks at the bucket first. `glob` does not, but it lists every object.
+            names, folders = (
+                {path.split("/")[3] for path in gfile.glob(self._path + pattern)}
+                for pattern in ("/*", "/*/*")
+            )
+        return [Entry(name, name in folders) for name in names | folders if name]
+
+    def make_folder(self) -> None:
+        # Not `makedirs`, which looks at the bucket. Here a folder needs no parents.
+        if not self._is_bucket:
+            with _attempt("make the folder", self) as gfile:
+                gfile.mkdir(self._path)
+
+    def write(self, chunks: Chunks, size: int) -> None:
+        # A `GFile` cannot be given up: it uploads what it has, and after a failure tries again in
+        # its destructor, for minutes, with the GIL held. `copy` does all that without the GIL.
+        try:
+            with tempfile.NamedTemporaryFile(prefix="jaxckpt-") as staged:
+                for chunk in chunks:
+                    staged.write(memoryview(chunk))  # type: ignore[arg-type]
+                staged.flush()
+                with _attempt("write", self) as gfile:
+                    gfile.copy(staged.name, self._path, overwrite=True)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write {self} by way of a temporary file: {error}"
+            ) from error
+
+    def remove_folder(self) -> None:
+        with contextlib.suppress(StorageError), _attempt("remove", self) as gfile:
+            if not self._is_bucket and not self.entries():
+                gfile.remove(f"{self._path}/")  # Only the folder's marker, whatever came meanwhile.
+
+    def _status(self) -> Any:
+        if self._is_bucket:
+            return None  # It is no file, and `entries` finds out whether it is there.
+        with _attempt("look at", self) as gfile:
+            try:
+                return gfile.stat(self._path)
+            except _tensorflow().errors.NotFoundError as error:
+                # A missing bucket gives the same kind of error, in other words.
+                if "The specified path" not in error.message:
+                    raise
+        return None
+
+    def _entry(self, name: str) -> Entry:
+        return Entry(name.rstrip("/"), name.endswith("/"))
 
 
 class MountedGfileLocation(GfileLocation):
