@@ -17,7 +17,7 @@ EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in p
 EXTRAS["dev"] = [
     *EXTRAS["all"],
     *("pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "safetensors", "tensorboard"),
-    *("moto[s3]", "flask", "flask-cors", "boto3", "azure-storage-blob"),
+    *("moto[s3]", "flask", "flask-cors", "boto3", "azure-storage-blob", "cryptography"),
     *("ruff", "mypy", "import-linter", "build"),
 ]
 

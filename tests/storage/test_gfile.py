@@ -1,76 +1,14 @@
-"""What is special to gfile. TensorFlow's GCS client cannot be aimed at loopback, so a stand-in
-answers for `gs://` here, as TensorFlow's source says that it does."""
+"""What is special to gfile. `gs://` must not reach TensorFlow here: see test_gfile_gcs.py."""
 
 import importlib.util
 import os
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 from jaxckpt.errors import StorageError, UnsupportedError
 from jaxckpt.storage import Entry, LocalLocation, buckets, gfile, locate
 from tests.storage.test_contract import put
-
-
-class OpError(Exception):
-    pass
-
-
-class NotFound(OpError):
-    pass
-
-
-class Denied(OpError):
-    pass
-
-
-@pytest.fixture
-def gcs(monkeypatch):
-    """Replaces all of TensorFlow. `known` maps a path to "folder" or to the error that it gives."""
-
-    def stat(path):
-        found = stand_in.known.get(path, NotFound(path))
-        if isinstance(found, Exception):
-            raise found
-        return SimpleNamespace(is_directory=True, length=0)
-
-    stand_in = SimpleNamespace(known={"gs://bucket": "folder"}, stat=stat)
-    errors = SimpleNamespace(OpError=OpError, NotFoundError=NotFound, PermissionDeniedError=Denied)
-    tensorflow = SimpleNamespace(errors=errors, io=SimpleNamespace(gfile=stand_in))
-    monkeypatch.setattr(gfile, "_tensorflow", lambda: tensorflow)
-    return stand_in
-
-
-def test_a_new_folder_in_a_bucket_is_empty(gcs):
-    assert gfile.GfileLocation("gs://bucket/run").entries() == []
-    gcs.known["gs://bucket"] = Denied("no storage.buckets.get")
-    assert gfile.GfileLocation("gs://bucket/run").entries() == []
-
-
-def test_a_missing_bucket_never_looks_empty(gcs):
-    with pytest.raises(StorageError, match="gs://other"):
-        gfile.GfileLocation("gs://other/run").entries()
-
-
-def test_an_outage_never_looks_empty(gcs):
-    def listdir(path):
-        raise NotFound(f"Could not find directory {path}")
-
-    gcs.listdir = listdir
-    for answer in (OpError("Couldn't resolve host"), Denied("403"), "folder"):
-        gcs.known["gs://bucket/run"] = answer
-        with pytest.raises(StorageError, match="gs://bucket/run"):
-            gfile.GfileLocation("gs://bucket/run").entries()
-
-
-def test_listed_folders_lose_their_slash(gcs):
-    gcs.known["gs://bucket/run"] = "folder"
-    gcs.listdir = lambda path: ["step_00000001/", "notes.txt", "/"]
-    assert gfile.GfileLocation("gs://bucket/run").entries() == [
-        Entry("step_00000001", True),
-        Entry("notes.txt", False),
-    ]
 
 
 @pytest.mark.parametrize(
