@@ -53,7 +53,7 @@ bench: $(VENV)/ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: .venv-gpu/ready
-	.venv-gpu/bin/python -m benchmarks --gpu $(ARGS)
+	.venv-gpu/bin/python -m benchmarks --gpu adam $(ARGS)
 
 fuzz: $(VENV)/ready
 	$(BIN)/python -m pip install --quiet atheris

@@ -14,24 +14,28 @@ from types import SimpleNamespace
 BENCHMARKS = {
     "throughput": ["disk", "ram", "small", "gpt2", "huge", "pmap"],
     "training": ["blocked", "donating", "idle"],
-    "scaling": ["part", "memory", "leaves", "size"],
-    "remote": ["gfile", "s3"],
-    "pod": ["sharded", "messages"],
+    "scaling": ["part", "memory", "leaves", "size", "hosts"],
+    "remote": ["gfile", "s3", "latency"],
+    "pod": ["sharded", "replicated", "shards", "s3_sharded", "messages"],
+    "accelerator": ["adam"],
 }
 MODULE_OF = {name: module for module, names in BENCHMARKS.items() for name in names}
-LONG = ("gpt2", "huge", "size", "donating")
-CPU_ONLY = ("memory", "sharded", "messages", "idle")
+LONG = ("gpt2", "huge", "size", "donating", "shards", "adam")
+CPU_ONLY = ("memory", "idle", "hosts", *BENCHMARKS["pod"])
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODULE_OF)}; default: all")
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {', '.join(MODULE_OF)}; default: all but adam"
+    )
     parser.add_argument(
         "--rounds", type=int, help=f"after one to warm up; default: 5, and 3 for {', '.join(LONG)}"
     )
     parser.add_argument("--disk", default="runs", help="a folder on the disk to measure")
     parser.add_argument("--ram", default="/dev/shm", help="a folder on a RAM disk")
     parser.add_argument("--gpu", action="store_true", help="keep the state on a GPU")
+    parser.add_argument("--mib", type=int, default=8192, help="the size of the state for adam")
     parser.add_argument("--chart", type=Path, help="also draw the times into this PNG file")
     parser.add_argument("--in-this-process", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -39,6 +43,10 @@ def parse_arguments():
         parser.error(f"there is no benchmark named {min(unknown)}")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
+    if arguments.mib < 1:
+        parser.error("--mib must be 1 or more")
+    if arguments.gpu and (names := set(arguments.names) & set(CPU_ONLY)):
+        parser.error(f"{min(names)} runs on CPU devices only")
     if arguments.chart and arguments.names and not {*arguments.names} & {*BENCHMARKS["throughput"]}:
         parser.error(f"--chart needs one of {', '.join(BENCHMARKS['throughput'])}")
     if arguments.chart and not arguments.chart.parent.is_dir():
@@ -55,7 +63,9 @@ def parse_arguments():
 def run_here(arguments):
     (name,) = arguments.names
     benchmark = getattr(importlib.import_module(f"benchmarks.{MODULE_OF[name]}"), name)
-    places = SimpleNamespace(disk=Path(arguments.disk).resolve(), ram=Path(arguments.ram))
+    places = SimpleNamespace(
+        disk=Path(arguments.disk).resolve(), ram=Path(arguments.ram), size=arguments.mib << 20
+    )
     benchmark(places, arguments.rounds)
 
 
@@ -76,7 +86,7 @@ def run_apart(name, arguments):
         tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.disk) as disk,
         tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.ram) as ram,
     ):
-        options = [f"--rounds={rounds}", f"--disk={disk}", f"--ram={ram}"]
+        options = [f"--rounds={rounds}", f"--disk={disk}", f"--ram={ram}", f"--mib={arguments.mib}"]
         command = [sys.executable, "-m", "benchmarks", name, "--in-this-process", *options]
         done = subprocess.run(
             command, env=environment(name, arguments.gpu), capture_output=True, text=True
@@ -139,12 +149,14 @@ def main():
         probe = [sys.executable, "-c", "import jax; print(jax.devices())"]
         if subprocess.run(probe, env=environment("", True), stderr=subprocess.DEVNULL).returncode:
             return "JAX finds no CUDA GPU on this machine."
-    names = arguments.names or [
-        name for name in MODULE_OF if not (arguments.gpu and name in CPU_ONLY)
-    ]
+    names = arguments.names or [name for name in MODULE_OF if name != "adam"]
     results = [run_apart(name, arguments) for name in names]
     records = [record for result in results for record in result or ()]
     times = [record for record in records if record["kind"] == "times"]
+    for costs in (record for record in records if record["kind"] == "costs"):
+        columns = costs["results"].values()
+        rows = [[peer, *(f"{each[peer]:.3f}" for each in columns)] for peer in next(iter(columns))]
+        print_table([costs["work"], *costs["results"]], rows)
     print_results(times, [record for record in records if record["kind"] == "row"])
     if arguments.chart and times:
         from benchmarks.chart import draw

@@ -39,11 +39,17 @@ def size_of(state):
     return sum(leaf.nbytes for leaf in jax.tree.leaves(state))
 
 
-def fresh(state):
-    """An accelerator's array remembers its copy on the host, which would make a save look free."""
-    if jax.default_backend() == "cpu":
-        return state
-    return jax.block_until_ready(jax.tree.map(jnp.copy, state))
+_nudged = jax.jit(lambda array: array + 2.0**-10, donate_argnums=0)
+
+
+def changed(state):
+    """Changes every value of a flat dict, in place, so that no peer can skip what it has seen.
+
+    An accelerator's array also remembers its copy on the host, which would make a save look free.
+    """
+    for name, array in state.items():
+        state[name] = _nudged(array)
+    return jax.block_until_ready(state)
 
 
 def settle(size):
@@ -113,7 +119,7 @@ def interleaved(trials, rounds):
 
 
 def save_and_restore(peer, state):
-    size, live = size_of(state), fresh(state)
+    size, live = size_of(state), changed(state)
     save, processor, _ = timed(lambda: peer.save(live), 0 if peer.writes_directly(size) else size)
     drop_cache(peer.folder)
     restore, _, restored = timed(lambda: peer.restore(state), size)
@@ -141,6 +147,11 @@ def emit(**record):
 
 def report_times(work, results):
     emit(kind="times", work=work, save=results["save"], restore=results["restore"])
+
+
+def report_costs(work, results):
+    """A table of its own, with a column for each measure."""
+    emit(kind="costs", work=work, results=results)
 
 
 def report(work, measure, value, relation, bound):

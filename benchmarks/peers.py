@@ -65,11 +65,12 @@ def _goes_direct(folder, size):
 
 class Jaxckpt(Peer):
     name = JAXCKPT
+    staging = "auto"
 
     def __init__(self, folder, replicated=False, keep=None):
         super().__init__(folder)
         self.checkpointer = jaxckpt.Checkpointer(
-            folder, replicated=replicated, keep=jaxckpt.Keep(last=keep)
+            folder, replicated=replicated, keep=jaxckpt.Keep(last=keep), staging=self.staging
         )
         self.wait, self.close = self.checkpointer.wait, self.checkpointer.close
 
@@ -82,6 +83,11 @@ class Jaxckpt(Peer):
 
     def writes_directly(self, size):
         return _goes_direct(self.folder, size)
+
+
+class JaxckptOnDevice(Jaxckpt):
+    name = 'jaxckpt, staging="device"'
+    staging = "device"
 
 
 class JaxckptFunctions(Peer):
@@ -145,6 +151,14 @@ class OrbaxUncompressed(Orbax):
             return Peer.restore(self, like)
         arguments = self.ocp.checkpoint_utils.construct_restore_args(like)
         return self.manager.restore(self.step, args=self.ocp.args.PyTreeRestore(like, arguments))
+
+
+class OrbaxTuned(OrbaxUncompressed):
+    name = "Orbax, no compression, copy on the device"
+
+    def handlers(self):
+        options = {"use_compression": False, "copy_device_arrays_for_async_transfer": True}
+        return {"item_handlers": self.ocp.PyTreeCheckpointHandler(**options)}
 
 
 class Safetensors(Peer):

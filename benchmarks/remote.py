@@ -1,17 +1,19 @@
 """gfile and S3, beside those libraries moving the same bytes alone."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import jaxckpt
+from benchmarks.delay import delayed
 from benchmarks.measuring import (
     MIB,
+    changed,
     drop_cache,
     even_state,
     free_space,
-    fresh,
     interleaved,
     report,
     size_of,
@@ -44,7 +46,7 @@ def _compare(work, path, state, put, get, between, rounds):
         return result
 
     def ours():
-        live = fresh(state)
+        live = changed(state)
         return trial(
             lambda: (checkpointer.save(next(steps), live), checkpointer.wait()),
             lambda: checkpointer.restore(state).state,
@@ -96,27 +98,64 @@ def gfile(places, rounds):
     )
 
 
-def s3(places, rounds):
-    import obstore
-
+@contextlib.contextmanager
+def s3_server(folder):
+    """Yields its name, the server, and a new bucket, which the environment now points to."""
     name = "SeaweedFS" if (servers.TOOLS / "seaweedfs").exists() else "moto"
-    with getattr(servers, name.lower())(places.disk) as server:
-        url = f"s3://{server.new_bucket()}"
+    with getattr(servers, name.lower())(folder) as server:
         server.use(pytest.MonkeyPatch(), "s3")
-        store = obstore.store.from_url(url, client_options={"allow_http": True})
+        yield name, server, f"s3://{server.new_bucket()}"
 
-        def put(key, data):
-            obstore.put(store, key, data, chunk_size=CHUNK)
 
-        def get(key):
-            return obstore.get(store, key).bytes()
+def bare_store(url):
+    import obstore.store
 
+    return obstore.store.from_url(url, client_options={"allow_http": True})
+
+
+def s3(places, rounds):
+    with s3_server(places.disk) as (name, _, url):
+        store = bare_store(url)
         _compare(
             f"256 MiB to S3 ({name}) on loopback",
             f"{url}/run",
             even_state(256 * MIB, 16),
-            put,
-            get,
+            lambda key, data: store.put(key, data, chunk_size=CHUNK),
+            lambda key: store.get(key).bytes(),
             lambda _: None,
             rounds,
         )
+
+
+def latency(places, rounds):
+    state, size = even_state(1024 * MIB, 64), 4 * MIB
+    with s3_server(places.disk) as (name, server, url), delayed(server.port, 0.05) as port:
+        with jaxckpt.Checkpointer(f"{url}/run") as checkpointer:
+            checkpointer.save(1, state)
+        server.use(pytest.MonkeyPatch(), "s3", port)
+        store, checkpointer = bare_store(url), jaxckpt.Checkpointer(f"{url}/run", read_only=True)
+        ranges = [
+            (each["path"], start, min(size, each["size"] - start))
+            for each in store.list("run").collect()
+            for start in range(0, each["size"], size)
+        ]
+
+        def alone():
+            with ThreadPoolExecutor(32) as pool:
+                return list(
+                    pool.map(lambda r: store.get_range(r[0], start=r[1], length=r[2]), ranges)
+                )
+
+        reads = {"ours": lambda: checkpointer.restore(state).state, "alone": alone}
+        trials = {
+            k: lambda f=read: {"secs": timed(f, size_of(state))[0]} for k, read in reads.items()
+        }
+        secs = interleaved(trials, rounds)["secs"]
+    work = f"1 GiB from S3 ({name}), with 50 ms added to each request"
+    report(
+        work,
+        "restore: time over the library's with 32 readers",
+        secs["ours"] / secs["alone"],
+        "<=",
+        1.3,
+    )

@@ -1,9 +1,7 @@
 """Time and memory as the work grows, or is only a part."""
 
-import re
-from pathlib import Path
-
-import jax
+import functools
+import timeit
 
 import jaxckpt
 from benchmarks.measuring import (
@@ -17,9 +15,11 @@ from benchmarks.measuring import (
     save_and_restore,
     size_of,
     timed,
-    trim_heap,
 )
 from benchmarks.peers import Jaxckpt, Orbax
+from jaxckpt.saving.plan import Planner
+from tests.saving.many_hosts import leaves_on, manifest_size, plan_of
+from tests.support import peak_rise
 
 
 def part(places, rounds):
@@ -68,15 +68,8 @@ def size(places, rounds):
 
 def extra_mib(work, allowed):
     """The peak of resident memory during `work`, beyond what was there and `allowed` bytes."""
-
-    def read(field):
-        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
-
-    trim_heap()  # Else memory that was freed is used again unseen.
-    Path("/proc/self/clear_refs").write_text("5")
-    before = read("VmRSS")
-    result = jax.block_until_ready(work())
-    return (read("VmHWM") - before - allowed) / MIB, result
+    rise, result = peak_rise(work)
+    return rise - allowed / MIB, result
 
 
 def memory(places, rounds):
@@ -103,3 +96,15 @@ def memory(places, rounds):
             theirs = extra[Orbax, name, measure]
             text = f"{measure}: MiB beyond the state and one copy (Orbax: {theirs:.0f})"
             report(f"512 MiB in {name} arrays", text, value, "<=", 64)
+
+
+def hosts(places, rounds):
+    def second_plan(count):
+        planning = functools.partial(plan_of, leaves_on(count), Planner(1, gather=False))
+        planning()
+        return lambda: {"secs": timeit.timeit(planning, number=10)}
+
+    secs = interleaved({count: second_plan(count) for count in (8, 1024)}, rounds)["secs"]
+    work = "1,024 simulated hosts, 1,000 leaves"
+    report(work, "MiB of the manifest", manifest_size(1024) / MIB, "<=", 2)
+    report(work, "a second save's planning, over that for 8 hosts", secs[1024] / secs[8], "<=", 10)

@@ -7,7 +7,16 @@ import jax
 import numpy as np
 
 import jaxckpt
-from benchmarks.measuring import GIB, MIB, even_state, free_space, fresh, interleaved, report, timed
+from benchmarks.measuring import (
+    GIB,
+    MIB,
+    changed,
+    even_state,
+    free_space,
+    interleaved,
+    report,
+    timed,
+)
 from benchmarks.peers import JAXCKPT, ORBAX, Jaxckpt, Orbax
 
 
@@ -16,14 +25,14 @@ def blocked(places, rounds):
     targets = [np.ones(leaf.shape, leaf.dtype) for leaf in state.values()]
 
     def save():
-        live = fresh(state)
+        live = changed(state)
         secs = timed(lambda: peer.start_save(live), GIB)[0]
         peer.wait()
         free_space(peer.folder)
         return {"secs": secs}
 
     def copy():
-        live = fresh(state)
+        live = changed(state)
         return {"secs": timed(lambda: list(map(np.copyto, targets, live.values())), GIB)[0]}
 
     secs = interleaved({"save": save, "copy": copy}, rounds)["secs"]

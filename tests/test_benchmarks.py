@@ -36,3 +36,11 @@ def test_a_part_prints_its_row_and_leaves_nothing_behind(tmp_path):
     done = bench(tmp_path, "idle", "--rounds=1")
     assert done.returncode == 0 and "| maybe_save with nothing due |" in done.stdout
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_accelerators_benchmark_runs_small_on_a_cpu(tmp_path):
+    done = bench(tmp_path, "adam", "--mib=2", "--rounds=1")
+    assert done.returncode == 0, done.stderr
+    assert "| seconds lost per save | durable save | restore | MiB of host memory |" in done.stdout
+    assert done.stdout.count("| Adam with 2 MiB on cpu |") == 5

@@ -95,7 +95,7 @@ class _Piece(NamedTuple):
 def lies_as_in_numpy(shard: Any) -> bool:
     if not shardings.is_host_memory(shard.sharding) or is_packed(shard.dtype):
         return False
-    return shard.ndim < 2 or shard.format.layout.major_to_minor == tuple(range(shard.ndim))
+    return bool(shard.ndim < 2 or shard.format.layout.major_to_minor == tuple(range(shard.ndim)))
 
 
 def can_copy_on_devices(request: Request) -> bool:

@@ -12,11 +12,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from jaxckpt.arrays.placement import on_host
 from jaxckpt.arrays.streaming import Progress, unwatched
 from jaxckpt.cluster import Cluster
 from jaxckpt.cluster.pipe import Pipe
-from jaxckpt.devices.transfers import DeviceArray
 from jaxckpt.errors import ConflictError, CorruptError, HostError, StorageError, UnsupportedError
 from jaxckpt.format import names
 from jaxckpt.format.attempt import Attempt
@@ -31,7 +29,7 @@ from jaxckpt.saving.describe import Description
 from jaxckpt.saving.destinations import Destination, Single
 from jaxckpt.saving.filling import filled
 from jaxckpt.saving.labels import Labels
-from jaxckpt.saving.plan import Batch, Item, Plan, plan_one_file, plan_save
+from jaxckpt.saving.plan import Batch, Plan, Planner, plan_one_file
 from jaxckpt.saving.repeating import changed_leaves
 from jaxckpt.saving.sharing import Sharing
 from jaxckpt.saving.staging import Budget, Staged, Stager, Staging
@@ -94,10 +92,9 @@ class Saver:
         self._background = cluster.channel("background")
         self._destination = destination
         self._budget = budget
-        self._gather = gather
         self._progress = progress
         self._sharing = Sharing(cluster, gather)
-        self._planned: tuple[list[Item], float, Plan] | None = None
+        self._planner = Planner(cluster.index, gather=gather)
         self._has_compared_copies = False
 
     def agree(
@@ -191,23 +188,9 @@ class Saver:
     def _plan(self, agreement: Agreement) -> Plan:
         description = agreement.description
         writers = self._sharing.writers(description, agreement.attempt, agreement.copies_match)
-        items = [
-            Item(
-                name,
-                array.shape,
-                array.dtype,
-                each,
-                array.reads_parts,
-                isinstance(array, DeviceArray),
-                self._gather and reach == "sharded",
-            )
-            for (name, array, reach, *_), each in zip(description.arrays, writers, strict=True)
-        ]
         # Host 0 takes forwarded files only in the background.
         room = math.inf if self._must_forward else self._budget.snapshot
-        if self._planned is None or self._planned[:2] != (items, room):
-            self._planned = items, room, plan_save(items, self._cluster.index, room)
-        return self._planned[2]
+        return self._planner.plan(description.arrays, writers, room)
 
     @property
     def _must_forward(self) -> bool:
@@ -332,14 +315,8 @@ class Saver:
             ]
 
     def _write_one_file(self, single: Single, description: Description, labels: Manifest) -> None:
-        arrays = ((leaf.name, leaf.array) for leaf in description.arrays)
         with collection_paused():
-            plan = plan_one_file(
-                [
-                    Item(name, each.shape, each.dtype, on_host(0, (1,) * len(each.shape)), False)
-                    for name, each in arrays
-                ]
-            )
+            plan = plan_one_file(description.arrays)
             common, own = _encoded(description, plan, 0)
 
         def manifest_for(file: WrittenFile) -> Manifest:

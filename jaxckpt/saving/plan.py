@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxckpt.arrays import boxes
-from jaxckpt.arrays.placement import Placement, on_first_holders
+from jaxckpt.arrays.placement import Placement, on_first_holders, on_host
 from jaxckpt.arrays.streaming import batches
 from jaxckpt.buffers import MIB
 from jaxckpt.format.array_file import LARGEST_HEADER, ArrayFile, Keys, Tensor
 from jaxckpt.format.checksums import block_size_for
 from jaxckpt.format.grid import Grid
+from jaxckpt.saving.describe import ArrayLeaf
 from jaxckpt.threads import IO_THREADS
 
 LARGEST_CHUNK = 256 * MIB
@@ -58,17 +59,42 @@ class Plan(NamedTuple):
     batches: Sequence[Batch]
 
 
-def fewer_writers(
-    holders: Mapping[int, Placement], sizes: Mapping[int, int]
-) -> dict[int, Placement]:
+class Planner:
+    """Keeps the last plan, which holds for as long as the tree and its shardings do."""
+
+    def __init__(self, host: int, *, gather: bool) -> None:
+        self._host = host
+        self._gather = gather
+        self._last: tuple[list[Item], float, Plan] | None = None
+
+    def plan(self, leaves: Sequence[ArrayLeaf], writers: Sequence[Placement], room: float) -> Plan:
+        items = [
+            Item(
+                name,
+                array.shape,
+                array.dtype,
+                each,
+                array.reads_parts,
+                array.kind == "jax",
+                self._gather and reach == "sharded",
+            )
+            for (name, array, reach, *_), each in zip(leaves, writers, strict=True)
+        ]
+        if self._last is None or self._last[:2] != (items, room):
+            self._last = items, room, plan_save(items, self._host, room)
+        return self._last[2]
+
+
+def fewer_writers(leaves: Mapping[int, ArrayLeaf]) -> dict[int, Placement]:
     """Of the hosts that hold each array, those that are worth a share.
 
     Each further writer costs every reader a request, so their number grows with the root of the
     size: 4 for 1 MiB, 128 for 1 GiB.
     """
     totals: dict[str, int] = collections.Counter()
+    holders = {number: leaf.placement for number, leaf in leaves.items()}
     for number, placement in holders.items():
-        totals[placement.digest] += sizes[number] // len(placement.holders)
+        totals[placement.digest] += leaves[number].array.nbytes // len(placement.holders)
     counts = {key: max(1, math.isqrt(total // _SMALLEST_CHUNK)) for key, total in totals.items()}
     return {
         number: on_first_holders(placement, min(placement.most_holders, counts[placement.digest]))
@@ -112,8 +138,10 @@ def plan_save(items: Sequence[Item], host: int, room: float) -> Plan:
     return Plan(grids, planned)
 
 
-def plan_one_file(items: Sequence[Item]) -> Plan:
-    """For items that are whole and indivisible."""
+def plan_one_file(leaves: Sequence[ArrayLeaf]) -> Plan:
+    """Each array is one chunk, so that its key is its name."""
+    arrays = ((leaf.name, leaf.array.shape, leaf.array.dtype) for leaf in leaves)
+    items = [Item(*each, on_host(0, (1,) * len(each[1])), is_divisible=False) for each in arrays]
     plan = plan_save(items, 0, math.inf)
     tensors = (tensor for file in plan.batches[0].fitting for tensor in file.tensors)
     return plan._replace(batches=[Batch((), (), [ArrayFile.of(tensors)])])

@@ -48,10 +48,7 @@ class Sharing:
         self, description: Description, attempt: Attempt, reaches: Sequence[str]
     ) -> dict[int, Placement]:
         leaves = {n: leaf for n, leaf in enumerate(description.arrays) if leaf.reach in reaches}
-        writers = fewer_writers(
-            {number: leaf.placement for number, leaf in leaves.items()},
-            {number: leaf.array.nbytes for number, leaf in leaves.items()},
-        )
+        writers = fewer_writers(leaves)
         copied = {n: leaves[n] for n, placement in writers.items() if placement.most_holders > 1}
         sharded = [leaf.name for leaf in description.with_reach("sharded")]
         if (sharded and not self.all_can_write) or (

@@ -6,8 +6,11 @@ from hypothesis import strategies as st
 
 from jaxckpt.arrays.boxes import box_index, overlap, whole
 from jaxckpt.arrays.placement import Placement
+from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.buffers import MIB
-from jaxckpt.saving.plan import Item, fewer_writers, plan_save
+from jaxckpt.saving.describe import ArrayLeaf
+from jaxckpt.saving.plan import Item, Planner, fewer_writers, plan_save
+from tests.saving.many_hosts import leaves_on, manifest_size, plan_of
 
 FLOAT = np.dtype("f4")
 
@@ -71,8 +74,19 @@ def test_hosts_share_what_is_replicated_within_a_quarter(kinds, hosts):
 
 
 def test_a_small_state_has_few_writers():
-    holders = {0: everywhere(1024, 1)}
-    counts = [
-        fewer_writers(holders, {0: size})[0].most_holders for size in (1000, MIB, 1 << 30, 1 << 40)
-    ]
-    assert counts == [1, 4, 128, 1024]
+    def writers(size):
+        leaf = ArrayLeaf("w", ArraySpec((size // 4,), FLOAT), "replicated", everywhere(1024, 1))
+        return fewer_writers({0: leaf})[0].most_holders
+
+    assert list(map(writers, (1000, MIB, 1 << 30, 1 << 40))) == [1, 4, 128, 1024]
+
+
+def test_the_manifest_of_1024_hosts_grows_with_leaves_plus_hosts():
+    assert manifest_size(1024) < MIB
+
+
+def test_a_plan_is_kept_while_the_tree_and_its_shardings_stay():
+    leaves, planner = leaves_on(8, 20), Planner(1, gather=False)
+    first = plan_of(leaves, planner)
+    assert plan_of(list(leaves), planner) is first
+    assert plan_of(leaves[1:], planner) is not first

@@ -213,8 +213,9 @@ def test_runs_work_and_fail_safely_with_any_rights():
 
 
 def a_large_restore(mock):
+    """Its files are larger than the client's buffer."""
     bucket = mock.new_bucket()
-    state = {f"w{index}": np.arange(index, index + 25 * MIB // 4, dtype="u4") for index in range(8)}
+    state = {f"w{index}": np.arange(index, index + 40 * MIB // 4, dtype="u4") for index in range(8)}
     jaxckpt.save(f"gs://{bucket}/model", state)
     large = {name for name, data in mock.contents(bucket).items() if len(data) > MIB}
     assert len(large) > 1
@@ -231,10 +232,13 @@ def a_large_restore(mock):
     restored = jaxckpt.load(f"gs://{bucket}/model")
     assert all(np.array_equal(restored[name], array) for name, array in state.items())
     found = f"{mock.served_bytes / MIB:.0f} MiB, from {mock.most_downloads} objects at once"
-    assert mock.served_bytes < 1.2 * 200 * MIB and mock.most_downloads > 1, found
+    assert mock.served_bytes < 1.2 * 320 * MIB and mock.most_downloads > 1, found
+    mock.hook = lambda request: None
+    mock.reset_counts()
+    assert np.array_equal(jaxckpt.load(f"gs://{bucket}/model", only="w3"), state["w3"])
+    assert mock.served_bytes < 1.2 * 40 * MIB
 
 
-@pytest.mark.xfail(strict=True, reason="A restore downloads from one object at a time.")
 def test_a_restore_fetches_each_byte_once_from_several_objects_at_a_time():
     run_with_gcs(a_large_restore)
 
@@ -269,6 +273,5 @@ def test_two_hosts_gather_an_array_and_restore_it():
     run_with_gcs(two_hosts, True)
 
 
-@pytest.mark.xfail(strict=True, reason="Shards go through Orbax and TensorStore, not gfile.")
 def test_two_hosts_save_their_shards_and_restore_them():
     run_with_gcs(two_hosts, False)
