@@ -14,6 +14,7 @@ from jaxckpt.cluster.preemption import SignalWatch
 from jaxckpt.cluster.schedule import Schedule, SharedSchedule
 from jaxckpt.errors import CorruptError, HostError, Preempted, UnsupportedError
 from jaxckpt.functions import checked_step
+from jaxckpt.gc_pause import collection_paused
 from jaxckpt.policy import Keep, best_rule, check_count, check_secs
 from jaxckpt.restoring.coordinated import restore_together
 from jaxckpt.restoring.options import LoadOptions, Restored
@@ -247,12 +248,14 @@ class Checkpointer:
             )
 
         label = functools.partial(self._labeller.labels, metrics, metadata)
-        agreement = self._saver.agree(describe, label, self._watch.received)
-        self._schedule.stopping |= agreement.is_signalled
-        self._schedule.all_have_met()
-        pending = self._saver.stage(agreement, overwrite=overwrite)
+        with collection_paused():
+            agreement = self._saver.agree(describe, label, self._watch.received)
+            self._schedule.stopping |= agreement.is_signalled
+            self._schedule.all_have_met()
+            pending, step = self._saver.stage(agreement, overwrite=overwrite), agreement.step or 0
+            del agreement  # Its many objects are then gone before the collector looks.
         self._background.start(pending.finish)
-        self._schedule.count_from(agreement.step or 0)
+        self._schedule.count_from(step)
         self._schedule.restart_clock()
         self.cost.saves += pending.size is not None
         self.cost.bytes += pending.size or 0

@@ -1,5 +1,6 @@
 """Rectangular parts of arrays."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from types import EllipsisType
@@ -11,6 +12,7 @@ Box: TypeAlias = tuple[tuple[int, int], ...]
 """A part of an array: a start and a stop for each axis."""
 
 
+@functools.lru_cache(maxsize=4096)
 def whole(shape: tuple[int, ...]) -> Box:
     return tuple((0, size) for size in shape)
 

@@ -11,6 +11,8 @@ from jaxckpt.arrays.dtypes import can_cast, dtype_named
 from jaxckpt.arrays.spec import ArrayKind, ArraySpec
 from jaxckpt.buffers import Array
 
+_spec = functools.lru_cache(maxsize=4096)(ArraySpec)
+
 
 def array_kind(value: Any) -> ArrayKind | None:
     """`jax.ShapeDtypeStruct` counts as a JAX array."""
@@ -47,7 +49,7 @@ def describe(value: Any) -> ArraySpec | None:
         return ArraySpec(tuple(value.shape), named, kind)
     if isinstance(dtype, np.dtype):
         weak = kind == "jax" and bool(value.weak_type)
-        return None if dtype.hasobject else ArraySpec(value.shape, dtype, kind, weak)
+        return None if dtype.hasobject else _spec(value.shape, dtype, kind, weak)
     if not jax.numpy.issubdtype(dtype, jax.dtypes.prng_key):
         return None
     impl = dtype._impl

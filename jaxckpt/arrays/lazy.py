@@ -69,9 +69,13 @@ class Request(NamedTuple):
 
 def read(requests: Sequence[Request], memory: int | None = None) -> Arrivals:
     """Reads any lazy arrays. Close it before the checkpoints that they come from."""
+    origins = [array.origin for array, _ in requests]
+    if len(set(origins)) == 1:
+        yield from requests[0].array.read_many(requests, memory)
+        return
     numbers_of: dict[Hashable, list[int]] = {}
-    for number, request in enumerate(requests):
-        numbers_of.setdefault(request.array.origin, []).append(number)
+    for number, origin in enumerate(origins):
+        numbers_of.setdefault(origin, []).append(number)
     for numbers in numbers_of.values():
         alike = [requests[number] for number in numbers]
         with contextlib.closing(alike[0].array.read_many(alike, memory)) as arriving:

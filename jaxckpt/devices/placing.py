@@ -13,6 +13,7 @@ from jaxckpt.arrays import boxes
 from jaxckpt.arrays.boxes import Box, box_index, box_shape, whole
 from jaxckpt.arrays.kinds import numpy_to_torch
 from jaxckpt.arrays.lazy import LazyArray, Request
+from jaxckpt.arrays.spec import ArrayKind
 from jaxckpt.arrays.streaming import in_parts
 from jaxckpt.buffers import Array
 from jaxckpt.devices import collectives, internals, programs, shardings
@@ -23,33 +24,44 @@ from jaxckpt.devices.targets import Target
 class Assembly:
     """Takes the values of its `requests` in any order, and sends them on as soon as it can."""
 
-    __slots__ = ("_array", "_detour", "_held", "_placed", "_put", "_target", "requests")
+    __slots__ = (
+        "_array",
+        "_detour",
+        "_held",
+        "_is_carried",
+        "_put",
+        "_target",
+        "requests",
+        "result",
+    )
 
     def __init__(
         self, array: LazyArray, target: Target, detour: Detour | None, put: internals.UncommittedPut
     ) -> None:
         self._array, self._target, self._detour, self._put = array, target, detour, put
+        self._is_carried = detour is not None
         self._held: dict[Any, Any] = {}
-        self._placed: Any = None
-        wanted = _wanted(target.sharding, array.shape, target.copies, detour)
+        self.result: Any = None
+        sharding = target.sharding
+        wanted = _wanted(sharding, array.shape, target.copies, detour) if sharding else (None,)
         self.requests: Sequence[Request] = [Request(array, box) for box in wanted]
 
     def add(self, box: Box | None, values: Array) -> Any:
         """Returns the transfers that this started, which hold host memory until they end."""
         self._held[box] = values
         if len(self._held) == len(self.requests):
-            self._placed, self._held = self._from_host(self._held), {}
-        return self._placed
+            self.result, self._held = self._from_host(self._held), {}
+        return self.result
 
-    def result(self) -> Any:
+    def finish(self) -> None:
         """With a detour or a layout this runs programs, so all hosts call it in the same order."""
-        target, array = self._target, self._from_host({}) if self._placed is None else self._placed
-        self._placed = None
-        if target.kind != "jax":
-            return array
+        target, array = self._target, self.result if self.requests else self._from_host({})
+        self.result = self._as_the_target_asks(array, target) if target.kind == "jax" else array
+
+    def _as_the_target_asks(self, array: Any, target: Target) -> Any:
         if self._detour:
             array = collectives.resharded(array, self._array.shape, target.sharding)
-        if array.dtype != target.dtype:
+        if self._is_carried and programs.carrier_of(target.dtype) != target.dtype:
             with programs.apart_from_the_callers():
                 array = programs.from_carrier(array, target.dtype)
             array = collectives.as_sharded(array, target.sharding) if target.sharding else array
@@ -74,7 +86,7 @@ class Assembly:
     def _from_host(self, held: dict[Box | None, Array]) -> Any:
         target = self._target
         if target.sharding is not None:
-            dtype = programs.carrier_of(target.dtype) if self._detour else target.dtype
+            dtype = programs.carrier_of(target.dtype) if self._is_carried else target.dtype
             shard = functools.partial(self._shard, held, dtype)
             return jax.make_array_from_callback(self._shape, self._sharding, shard, dtype=dtype)
         values = held[None]
@@ -113,7 +125,7 @@ class AssemblyInParts(Assembly):
     ) -> None:
         super().__init__(array, target, detour, put)
         self.requests = [part for request in self.requests for part in in_parts(request, size)]
-        self._left = len(self.requests)
+        self._is_carried, self._left = True, len(self.requests)
 
     def add(self, box: Box | None, values: Array) -> Any:
         box, sent = box or whole(self._array.shape), []
@@ -137,7 +149,7 @@ class AssemblyInParts(Assembly):
             self._left -= 1
             if not self._left:
                 shards = [self._blank(device, at) for device, at in devices.items()]
-                self._placed = _joined(shards, self._shape, self._sharding)
+                self.result = _joined(shards, self._shape, self._sharding)
         return sent
 
     def _blank(self, device: Any, at: Box) -> jax.Array:
@@ -147,16 +159,11 @@ class AssemblyInParts(Assembly):
         return jnp.zeros(box_shape(at), programs.carrier_of(self._target.dtype), device=device)
 
 
-def is_on_an_accelerator(target: Target) -> bool:
-    """If not, the memory that it is read into becomes the result's."""
-    return target.kind == "jax" and not shardings.is_host_memory(
-        target.sharding or _alone_on(target.device or jax.local_devices()[0])
+def is_on_an_accelerator(kind: ArrayKind, sharding: Any, device: Any) -> bool:
+    """If not, the memory that an array is read into becomes the result's."""
+    return kind == "jax" and not shardings.is_host_memory(
+        sharding or jax.sharding.SingleDeviceSharding(device or jax.local_devices()[0])
     )
-
-
-@functools.cache
-def _alone_on(device: Any) -> jax.sharding.Sharding:
-    return jax.sharding.SingleDeviceSharding(device)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -164,7 +171,7 @@ def _wanted(
     sharding: Any, shape: tuple[int, ...], copies: int | None, detour: Detour | None
 ) -> list[Box | None]:
     """The parts of a stored array that this host's devices need. None is all of it."""
-    if sharding is None or copies or sharding.is_fully_replicated or 0 in shape:
+    if copies or sharding.is_fully_replicated or 0 in shape:
         return [None]
     held = shardings.local_boxes(*(detour or (sharding, shape))).values()
     return list(filter(None, {boxes.overlap(box, whole(shape)): None for box in held}))

@@ -45,11 +45,18 @@ def boxes_on(sharding: Any, shape: tuple[int, ...], process: int) -> tuple[Box, 
     )
 
 
+@functools.lru_cache(maxsize=256)
+def only_device(sharding: Any) -> Any:
+    """None if there are several."""
+    return next(iter(sharding.device_set)) if sharding.num_devices == 1 else None
+
+
 def local_shards(array: jax.Array) -> dict[Box, jax.Array]:
     """Each box that this host holds, on one of its devices."""
-    held = local_boxes(array.sharding, array.shape)
-    if array.sharding.num_devices == 1 and held:
-        return dict.fromkeys(held.values(), array)
+    sharding = array.sharding
+    held = local_boxes(sharding, array.shape)
+    if len(held) == 1 == sharding.num_devices:
+        return {boxes.whole(array.shape): array}
     count = min(1, len(held)) if array.is_fully_replicated else len(held)
     shards = [array.addressable_data(number) for number in reversed(range(count))]
     return {held[shard.device]: shard for shard in shards}
@@ -61,10 +68,12 @@ def is_host_memory(sharding: Any) -> bool:
     return next(iter(sharding.device_set)).platform == "cpu" or is_offloaded(sharding)
 
 
+@functools.lru_cache(maxsize=256)
 def is_offloaded(sharding: Any) -> bool:
     return sharding.memory_kind in ("pinned_host", "unpinned_host")
 
 
+@functools.lru_cache(maxsize=256)
 def is_unreduced(sharding: Any) -> bool:
     """Whether each device holds only a term of a sum."""
     return bool(getattr(getattr(sharding, "spec", None), "unreduced", None))

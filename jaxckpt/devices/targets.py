@@ -48,7 +48,7 @@ def place_of(template: Any) -> tuple[Any, Any, Layout | None]:
     """The sharding, device and layout in which a JAX template wants its values."""
     is_abstract, sharding = isinstance(template, jax.ShapeDtypeStruct), template.sharding
     if not is_abstract and not template.committed:
-        return None, template.device if sharding.num_devices == 1 else None, None
+        return None, shardings.only_device(sharding), None
     if shardings.is_unreduced(sharding):
         raise CannotPlace(f"has unreduced axes ({sharding.spec}). Restore into one that has none")
     sharding = _on_real_devices(sharding) if is_abstract else sharding

@@ -46,7 +46,11 @@ class DeviceArray(LazyArray):
         return cls(*members, shards=shards, is_in_place=is_in_place, is_snapshot=is_snapshot)
 
     def view(self, box: Box | None) -> Array | None:
-        if not self.is_in_place or len(pieces := self.pieces(box)) > 1:
+        if not self.is_in_place:
+            return None
+        if (shard := self.shards.get(box or whole(self.shape))) is not None:
+            return self._as_values(np.asarray(shard))
+        if len(pieces := self.pieces(box)) > 1:
             return None
         shard, within, _ = pieces[0]
         return self._as_values(
@@ -95,7 +99,8 @@ class _Piece(NamedTuple):
 def lies_as_in_numpy(shard: Any) -> bool:
     if not shardings.is_host_memory(shard.sharding) or is_packed(shard.dtype):
         return False
-    return bool(shard.ndim < 2 or shard.format.layout.major_to_minor == tuple(range(shard.ndim)))
+    axes = len(shard.shape)
+    return axes < 2 or bool(shard.format.layout.major_to_minor == tuple(range(axes)))
 
 
 def can_copy_on_devices(request: Request) -> bool:

@@ -60,12 +60,17 @@ def hashed(
     contents: Sequence[Content], blocks: Sequence[int], found: list[list[str]], batch_size: int
 ) -> Generator[Bytes, None, None]:
     """The bytes of the contents in order. Each one's checksums are added to `found`."""
+    hasher = _BlockChecksums(LARGEST_BLOCK, 0)
     with contextlib.closing(bytes_in_order(contents, batch_size)) as runs:
         for number, run in runs:
-            if number == len(found):
-                hasher = _BlockChecksums(blocks[number], contents[number].nbytes)
+            if number < len(found):
+                hasher.add(run)
+            elif 0 < (size := contents[number].nbytes) == run.size <= blocks[number]:
+                found.append([checksum(run)])  # The usual case, for the many small arrays.
+            else:
+                hasher = _BlockChecksums(blocks[number], size)
                 found.append(hasher.done)
-            hasher.add(run)
+                hasher.add(run)
             yield run
 
 

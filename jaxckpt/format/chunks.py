@@ -4,18 +4,21 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 import threading
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from jaxckpt.arrays import boxes
 from jaxckpt.arrays.boxes import Box, box_shape, whole
 from jaxckpt.arrays.lazy import Arrivals, LazyArray
-from jaxckpt.buffers import DEVICE_ALIGNMENT, MIB, PAGE, Bytes, address, allocate, as_array
+from jaxckpt.buffers import DEVICE_ALIGNMENT, MIB, PAGE, Bytes, address, allocate
 from jaxckpt.errors import CorruptError
 from jaxckpt.format.checksums import LARGEST_BLOCK, checksum
 from jaxckpt.format.grid import Grid
-from jaxckpt.format.index import FileRecord, StoredChunk
+from jaxckpt.format.index import FileRecord
 from jaxckpt.format.payload import Payload
 from jaxckpt.format.spans import Span, spans_for
 from jaxckpt.storage import Source
@@ -44,10 +47,9 @@ class ChunkedArray(LazyArray):
     def read_cost(self, wanted: Iterable[Box]) -> int:
         return _cost(self.grid, self.dtype.itemsize, tuple(wanted))
 
-    def stored_chunk(self, chunk: int, size: int) -> StoredChunk:
-        return self.payload.chunk(
-            self.grid.writer(chunk), self.number, chunk, size, self.grid.block
-        )
+    def checksums_of(self, chunk: int, size: int) -> list[str]:
+        writer, block = self.grid.writer(chunk), self.grid.block
+        return self.payload.chunk(writer, self.number, chunk, size, block)[3]
 
     def read_many(self, requests: Sequence[Any], memory: int | None) -> Arrivals:
         """Yields each result as soon as its last block is in and checked."""
@@ -55,7 +57,7 @@ class ChunkedArray(LazyArray):
         with payload.telling_change_from_damage():
             results = [_Result(number, *request) for number, request in enumerate(requests)]
             reads = _reads(payload, [result for result in results if result.size])
-            payload.check_sizes(read.file for read in reads)
+            payload.check_sizes({read.file.name: read.file for read in reads}.values())
             for read in reads:
                 _make_room(read)
             yield from (result.finished() for result in results if not result.size)
@@ -90,7 +92,7 @@ class _Result:
     def __init__(self, number: int, array: ChunkedArray, box: Box | None) -> None:
         self.number = number
         self.array = array
-        self.box = box or _whole(array.shape)
+        self.box = box or whole(array.shape)
         self.shape = array.shape if box is None else box_shape(box)
         self.size = array.nbytes if box is None else boxes.volume(box) * array.dtype.itemsize
         self.buffer: Bytes | None = None
@@ -108,15 +110,16 @@ class _Result:
             boxes.copy_overlap(target, box, values, at)
 
     def finished(self) -> tuple[int, Any]:
-        buffer, self.buffer = allocate(0) if self.buffer is None else self.buffer, None
-        return self.number, as_array(buffer, self.array.dtype, self.shape)
+        buffer, self.buffer = self.buffer, None
+        return self.number, np.ndarray(self.shape, self.array.dtype, buffer)
 
     def _in_bytes(self, box: Box) -> Box:
         *outer, (start, stop) = box or ((0, 1),)
         return (*outer, (start * self.array.dtype.itemsize, stop * self.array.dtype.itemsize))
 
 
-class _Read(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Read:
     file: FileRecord
     offset: int
     size: int
@@ -127,20 +130,22 @@ class _Read(NamedTuple):
     results: list[_Result]
 
 
-_whole = functools.lru_cache(maxsize=1024)(whole)
-
-
-def _chunks_for(grid: Grid, itemsize: int, wanted: Sequence[Box]) -> list[tuple[int, Box, int]]:
-    """The number, the box and the size of each chunk that any of the boxes meets."""
+def _chunks_for(
+    grid: Grid, itemsize: int, wanted: Sequence[Box]
+) -> list[tuple[int, int, Box, int]]:
+    """The number, writer, box and size of each chunk that any of the boxes meets."""
     numbers = sorted({chunk for box in wanted for chunk in grid.chunks_in(box)})
-    return [(chunk, box := grid.box(chunk), boxes.volume(box) * itemsize) for chunk in numbers]
+    return [
+        (chunk, grid.writer(chunk), box := grid.box(chunk), boxes.volume(box) * itemsize)
+        for chunk in numbers
+    ]
 
 
 @functools.lru_cache(maxsize=1024)
 def _cost(grid: Grid, itemsize: int, wanted: tuple[Box, ...]) -> int:
     return sum(
         span.stop - span.start
-        for _, box, _ in _chunks_for(grid, itemsize, wanted)
+        for _, _, box, _ in _chunks_for(grid, itemsize, wanted)
         for span in spans_for(box, itemsize, grid.block, wanted)
     )
 
@@ -158,15 +163,16 @@ def _reads(payload: Payload, results: list[_Result]) -> list[_Read]:
     reads = []
     for array, sharing in results_of.items():
         wanted, itemsize = tuple([result.box for result in sharing]), array.dtype.itemsize
-        for chunk, box, size in chunks_for(array.grid, itemsize, wanted):
-            file, offset, _, checksums = array.stored_chunk(chunk, size)
-            for span in spans(box, itemsize, array.grid.block, wanted):
+        block = array.grid.block
+        for chunk, writer, box, size in chunks_for(array.grid, itemsize, wanted):
+            file, offset, _, checksums = payload.chunk(writer, array.number, chunk, size, block)
+            for span in spans(box, itemsize, block, wanted):
                 takers = [sharing[number] for number in span.wanted_by]
                 for result in takers:
                     result.reads_left += 1
                 size = span.stop - span.start
                 reads.append(_Read(file, offset + span.start, size, checksums, box, span, takers))
-    reads.sort(key=lambda read: (read.file.name, read.offset))
+    reads.sort(key=operator.attrgetter("file.name", "offset"))
     return reads
 
 
@@ -240,6 +246,8 @@ def _read_run(source: Source, run: list[_Read], staging: threading.local) -> Non
 
 def _check(source: Source, read: _Read, data: Bytes) -> None:
     block = read.results[0].array.grid.block
+    if len(read.checksums) == 1 and checksum(data) == read.checksums[0]:
+        return
     for start in range(0, read.size, block):
         if (
             checksum(data[start : start + block])

@@ -1,7 +1,7 @@
 """One host's index: its files, where its chunks are in them, and its `PerHost` values."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from jaxckpt.format import names
 from jaxckpt.format.array_file import ArrayFile
@@ -17,11 +17,8 @@ class FileRecord(NamedTuple):
     """Of those bytes."""
 
 
-class StoredChunk(NamedTuple):
-    file: FileRecord
-    offset: int
-    size: int
-    checksums: list[str]
+StoredChunk: TypeAlias = tuple[FileRecord, int, int, list[str]]
+"""Its file, offset, size and checksums."""
 
 
 class Index(NamedTuple):
@@ -63,8 +60,8 @@ def decode_index(encoded: Any, token: str, host: int) -> Index:
     ]
     claims = Claims(files)
     chunks = {
-        (array, chunk): claims.chunk(*place)
-        for array, chunk, *place in expect(list, encoded["chunks"])
+        (array, chunk): claims.chunk(file, offset, size, checksums)
+        for array, chunk, file, offset, size, checksums in expect(list, encoded["chunks"])
     }
     return Index(files, chunks, encoded["own"])
 
@@ -77,8 +74,13 @@ class Claims:
         self._unclaimed = [file.size for file in files]
 
     def chunk(self, number: Any, offset: Any, size: Any, checksums: Any) -> StoredChunk:
-        file = self._files[count(number)]
-        self._unclaimed[number] -= count(size)
-        if self._unclaimed[number] < 0 or count(offset) + size > file.size:
+        is_counted = (
+            type(number) is type(offset) is type(size) is int and min(number, offset, size) >= 0
+        )
+        if not is_counted or type(checksums) is not list:
+            raise ValueError("a chunk of the wrong form")
+        file = self._files[number]
+        self._unclaimed[number] -= size
+        if self._unclaimed[number] < 0 or offset + size > file.size:
             raise ValueError(f"arrays that do not fit into {file.name}")
-        return StoredChunk(file, offset, size, expect(list, checksums))
+        return file, offset, size, checksums

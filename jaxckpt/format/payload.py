@@ -56,7 +56,7 @@ class Payload:
 
     def chunk(self, host: int, array: int, chunk: int, size: int, block: int) -> StoredChunk:
         stored = self.index(host).chunks.get((array, chunk))
-        if stored is None or stored.size != size or len(stored.checksums) != -(-size // block):
+        if stored is None or stored[2] != size or len(stored[3]) != -(-size // block):
             raise CorruptError(
                 f"{self.location} is not a valid checkpoint: its manifest gives an array a chunk "
                 f"that host {host} did not write."

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxckpt.arrays.kinds import describe, is_same_type
-from jaxckpt.arrays.lazy import LazyArray
+from jaxckpt.arrays.lazy import LazyArray, MemoryArray
 from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.cluster import job_size
+from jaxckpt.devices.placing import Assembly
 from jaxckpt.devices.targets import CannotPlace
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.format import origin
@@ -17,7 +18,7 @@ from jaxckpt.restoring import targets
 from jaxckpt.restoring.in_place import Update, serves_as_template, shape_differences
 from jaxckpt.restoring.options import LoadOptions
 from jaxckpt.restoring.pickles import Pickles
-from jaxckpt.restoring.reading import Load, Loads
+from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.targets import Difference
 from jaxckpt.text import shown
 from jaxckpt.transforms.select import without
@@ -40,7 +41,7 @@ class Recipe:
 
 
 def build(value: Any) -> Any:
-    if type(value) is Load:
+    if isinstance(value, Assembly):
         return value.result
     return value.make([build(part) for part in value.parts]) if type(value) is Recipe else value
 
@@ -159,7 +160,7 @@ class Matcher:
             target = targets.like_template(
                 ArraySpec((), wanted.dtype), template, wanted, replicated, dtypes
             )
-            return self._loads.add_values(name, values, target)
+            return self._loads.add(name, MemoryArray.of(values), target)
         if type(template) in SCALAR_TYPES:
             if type(value) in SCALAR_TYPES:
                 return value

@@ -1,15 +1,16 @@
 """Reads the arrays that a restore needs, and sends each on to its devices as soon as it is in."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxckpt.arrays.lazy import LazyArray, MemoryArray, Request, read
+from jaxckpt.arrays.lazy import LazyArray, Request, read
 from jaxckpt.arrays.streaming import batches
-from jaxckpt.buffers import MIB, Array
+from jaxckpt.buffers import MIB
 from jaxckpt.devices.exchange import detour_for
 from jaxckpt.devices.internals import UncommittedPut
 from jaxckpt.devices.placing import Assembly, AssemblyInParts, is_on_an_accelerator
@@ -18,17 +19,6 @@ from jaxckpt.transforms.cast import cast
 
 _LARGEST_TRANSFER = 512 * MIB
 """From 1 GiB on, XLA sends an array to its device without pinned memory."""
-
-
-class Load:
-    """One array of the result. It is there once the loads are finished."""
-
-    __slots__ = ("assembly", "is_transferred", "result")
-
-    def __init__(self, assembly: Assembly, is_transferred: bool) -> None:
-        self.assembly = assembly
-        self.is_transferred = is_transferred
-        self.result: Any = None
 
 
 class Loads:
@@ -45,38 +35,32 @@ class Loads:
             _LARGEST_TRANSFER if memory is None else min(_LARGEST_TRANSFER, max(MIB, memory // 4))
         )
         self._put = UncommittedPut()
-        self._loads: list[tuple[str, Load]] = []
+        self._is_on_an_accelerator = functools.cache(is_on_an_accelerator)
+        self._all: list[tuple[str, Assembly]] = []
+        self._staying: list[Assembly] = []
+        self._passing: list[Assembly] = []
 
-    def add(self, name: str, array: LazyArray, target: Target) -> Load:
-        array = cast(array, target.dtype, name)
+    def add(self, name: str, array: LazyArray, target: Target) -> Assembly:
+        """Its `result` is there once the loads are finished."""
+        if array.dtype != target.dtype:
+            array = cast(array, target.dtype, name)
         detour = (
             detour_for(array, target.sharding) if self._collective and not target.copies else None
         )
-        assembly, is_transferred = (
-            Assembly(array, target, detour, self._put),
-            is_on_an_accelerator(target),
-        )
-        if is_transferred and array.nbytes > self._part_size:
-            sizes = [request.nbytes for request in assembly.requests]
-            if (max if self._memory is None else sum)([0, *sizes]) > self._part_size:
+        assembly = Assembly(array, target, detour, self._put)
+        if self._is_on_an_accelerator(target.kind, target.sharding, target.device):
+            sizes = [0, *(request.nbytes for request in assembly.requests)]
+            if (max if self._memory is None else sum)(sizes) > self._part_size:
                 assembly = AssemblyInParts(array, target, detour, self._put, self._part_size)
-        self._loads.append((name, load := Load(assembly, is_transferred)))
-        return load
-
-    def add_values(self, name: str, values: Array, target: Target) -> Load:
-        return self.add(name, MemoryArray.of(np.asarray(values)), target)
+            self._passing.append(assembly)
+        else:
+            self._staying.append(assembly)
+        self._all.append((name, assembly))
+        return assembly
 
     def read(self) -> None:
-        staying, passing = (
-            [
-                (load.assembly, request)
-                for _, load in self._loads
-                if load.is_transferred == kind
-                for request in load.assembly.requests
-            ]
-            for kind in (False, True)
-        )
-        self._read(staying)
+        self._read([(each, request) for each in self._staying for request in each.requests])
+        passing = [(each, request) for each in self._passing for request in each.requests]
         sizes, under_way = [request.nbytes for _, request in passing], list[Any]()
         for wave in batches(
             passing, sum(sizes) if self._memory is None else self._part_size, sizes
@@ -85,11 +69,11 @@ class Loads:
             jax.block_until_ready(earlier)
 
     def finish(self) -> None:
-        """It can run collectives, so only once every host has read its part."""
-        for _, load in (
-            sorted(self._loads, key=lambda each: each[0]) if self._collective else self._loads
+        """It can run collectives, so only once every host has read its part, and in one order."""
+        for _, assembly in (
+            sorted(self._all, key=operator.itemgetter(0)) if self._collective else self._all
         ):
-            load.result = load.assembly.result()
+            assembly.finish()
 
     def _read(self, wanted: Sequence[tuple[Assembly, Request]]) -> list[Any]:
         """Returns the transfers that will have to be awaited."""

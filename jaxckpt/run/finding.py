@@ -16,6 +16,7 @@ from jaxckpt.format import names
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.format.manifest import read_manifest
 from jaxckpt.format.opening import OwnCheckpoint, open_one_file
+from jaxckpt.gc_pause import collection_paused
 from jaxckpt.run import listing
 from jaxckpt.run.choosing import ITSELF, Choice, Step, choose
 from jaxckpt.storage import Location
@@ -82,7 +83,8 @@ def use_sound(
             return None
         choice = Choice(*chosen)
         try:
-            return use(choice), choice, [each for each in damaged if each > (choice.step or 0)]
+            with collection_paused():
+                return use(choice), choice, [each for each in damaged if each > (choice.step or 0)]
         except StepChangedError:
             changes += 1
         except CorruptError as error:

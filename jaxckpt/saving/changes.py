@@ -133,9 +133,7 @@ def _indexed_checksums(array: LazyArray, tensor: Tensor) -> list[str] | None:
         return None
     box = tensor.box or whole(array.shape)
     chunk = next(array.grid.chunks_in(box))
-    return (
-        array.stored_chunk(chunk, tensor.size).checksums if array.grid.box(chunk) == box else None
-    )
+    return array.checksums_of(chunk, tensor.size) if array.grid.box(chunk) == box else None
 
 
 def _new_leaves(description: Description, host: int) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from jaxckpt.tree.per_host import PerHost
 from jaxckpt.tree.stored import SCALAR_TYPES, HostValues, Opaque
 
 _SMALLEST_BLOB = 16 << 10
+_ABSTRACT = (jax.ShapeDtypeStruct, jax.core.Tracer)
 
 Reach = Literal["sharded", "replicated", "local", "own"]
 """Host 0 holds a part of it; all of it, as do others; all of it, and JAX knows of no other copy;
@@ -175,28 +176,35 @@ class _Walk:
         self, name: str, value: Any, has_device_axis: bool = False, is_own: bool = False
     ) -> Any:
         """The lazy array that stands for the value; None if it is no array."""
-        spec, placement = describe(value), None
+        spec, sharding = describe(value), None
         if spec is not None:
             has_device_axis = has_device_axis and spec.kind != "scalar"
             value = _checked(name, value, spec, has_device_axis)
             array = _lazy(value, spec, has_device_axis)
-            if spec.kind == "jax" and array.nbytes and not has_device_axis:
-                placement = shardings.placement_of(value.sharding, value.shape)
+            if type(array) is DeviceArray and not has_device_axis:
+                sharding = value.sharding
         elif isinstance(value, LazyArray):
             array = dataclasses.replace(value)  # Arrays are told apart by identity.
         else:
             return None
-        reach: Reach = "own" if is_own else "local"
-        if placement is None or value.is_fully_addressable:
-            placement = on_host(0, placement.shards if placement else (1,) * len(array.shape))
-        elif not is_own:
-            reach = (
-                "replicated" if is_whole_on(placement, self.viewpoint.first_process) else "sharded"
-            )
-        elif not is_whole_on(placement, jax.process_index()):
+        process = jax.process_index() if is_own and sharding else self.viewpoint.first_process
+        reach, placement = _held_as(sharding, array.shape, process)
+        if is_own and reach == "sharded":
             raise UnsupportedError(f"{shown(name)} is in a PerHost, but sharded across hosts.")
+        reach = "own" if is_own else reach
         self._arrays.append(ArrayLeaf(name, array, reach, placement, value, has_device_axis))
         return array
+
+
+@functools.lru_cache(maxsize=4096)
+def _held_as(sharding: Any, shape: tuple[int, ...], process: int) -> tuple[Reach, Placement]:
+    """With no sharding, the array is whole on this host."""
+    if sharding is None:
+        return "local", on_host(0, (1,) * len(shape))
+    placement = shardings.placement_of(sharding, shape)
+    if sharding.is_fully_addressable:
+        return "local", on_host(0, placement.shards)
+    return "replicated" if is_whole_on(placement, process) else "sharded", placement
 
 
 def _stored_branch(branch: Branch, children: list[Any]) -> Any:
@@ -218,7 +226,7 @@ def _checked(name: str, value: Any, spec: ArraySpec, has_device_axis: bool) -> A
     """The array whose bytes are stored. It raises if those would not be the value, exactly."""
     is_jax, has_row_on_each_device = spec.kind == "jax", False
     if is_jax:
-        if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
+        if isinstance(value, _ABSTRACT):
             raise UnsupportedError(f"Cannot save {shown(name)}: it is abstract, and has no values.")
         if value.is_deleted():
             raise UnsupportedError(

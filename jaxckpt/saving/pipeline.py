@@ -374,7 +374,8 @@ def save_alone(
 ) -> None:
     """In the calling process and thread, so it takes no snapshot."""
     saver = Saver(Cluster(), single, Budget(0, working), progress=progress)
-    saver.stage(saver.agree(lambda: (step, describe()), lambda _: labels)).finish()
+    with collection_paused():
+        saver.stage(saver.agree(lambda: (step, describe()), lambda _: labels)).finish()
 
 
 def _encoded(description: Description, plan: Plan, host: int) -> tuple[dict[str, Any], Any]:

@@ -78,7 +78,7 @@ class Planner:
                 array.kind == "jax",
                 self._gather and reach == "sharded",
             )
-            for (name, array, reach, *_), each in zip(leaves, writers, strict=True)
+            for (name, array, reach, _, _, _), each in zip(leaves, writers, strict=True)
         ]
         if self._last is None or self._last[:2] != (items, room):
             self._last = items, room, plan_save(items, self._host, room)

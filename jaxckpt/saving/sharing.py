@@ -41,6 +41,8 @@ class Sharing:
         return [shared.get(number) or self._alone(leaf) for number, leaf in enumerate(leaves)]
 
     def _alone(self, leaf: ArrayLeaf) -> Placement:
+        if leaf.reach == "local":
+            return leaf.placement
         shards = (1,) * len(leaf.array.shape) if leaf.reach == "sharded" else leaf.placement.shards
         return on_host(self._cluster.index if leaf.reach == "own" else 0, shards)
 

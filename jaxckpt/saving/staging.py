@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from jaxckpt.arrays import boxes
 from jaxckpt.arrays.lazy import Request, read_all
 from jaxckpt.arrays.streaming import Content
-from jaxckpt.buffers import MIB, PAGE, Array, Bytes, allocate, as_array
+from jaxckpt.buffers import MIB, PAGE, Array, Bytes, allocate
 from jaxckpt.devices import transfers
 from jaxckpt.format.array_file import FilledFile
 from jaxckpt.threads import CORES, IO_THREADS, run_all
@@ -70,8 +72,10 @@ class Stager:
         if not is_gathered:
             fitting, buffer = self._in_buffer(fitting)
         fitting = _replaced(fitting, _is_borrowed, read_all)
-        borrowed = [file for file in overflow if any(map(_is_borrowed, file.contents))]
-        safe = [file for file in overflow if not any(map(_is_borrowed, file.contents))]
+        borrowed: list[FilledFile] = []
+        safe: list[FilledFile] = []
+        for file in overflow:
+            (borrowed if any(map(_is_borrowed, file.contents)) else safe).append(file)
         return Staged(borrowed, fitting + safe, buffer)
 
     def reuse(self, buffer: list[Bytes]) -> None:
@@ -104,7 +108,7 @@ class Stager:
             spare.append(allocate(end + end // 64))  # Room to grow is free until it is touched.
         tasks: list[tuple[Array, Array]] = []
         for copies, number, view, start in places:
-            target = as_array(spare[0][start : start + view.nbytes], view.dtype, view.shape)
+            target = np.ndarray(view.shape, view.dtype, spare[0], start)
             copies[number] = target  # type: ignore[index]
             if view.nbytes < _WORTH_A_THREAD:
                 target[...] = view

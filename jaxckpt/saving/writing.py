@@ -16,6 +16,7 @@ from jaxckpt.format import names, values
 from jaxckpt.format.array_file import FilledFile
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.index import WrittenFile, encode_index
+from jaxckpt.gc_pause import collection_paused
 from jaxckpt.storage import Chunks, Location, NewFile
 from jaxckpt.threads import IO_THREADS, run_all, threads_within
 
@@ -67,7 +68,8 @@ class HostWriter(NamedTuple):
         self, files: Sequence[WrittenFile], own: Any, *, is_alone: bool
     ) -> dict[str, Any]:
         """Returns the host's entry in the manifest, which holds the index if that is short."""
-        index = encode_index(files, own)
+        with collection_paused():
+            index = encode_index(files, own)
         entry = {"files": len(files), "bytes": sum(file.size for file in files), "index": index}
         if is_alone or len(text := values.text_of(index)) <= _LONGEST_INLINE_INDEX:
             return entry

@@ -34,6 +34,7 @@ class Branch:
 
 
 Node: TypeAlias = Leaf | Branch
+_UNSEEN = object()
 
 
 class Flat:
@@ -60,13 +61,19 @@ class Flat:
         level = opener(value)
         self._check_limits(name, level, depth)
         held = held or level.holder not in (None, NNX)
-        children = []
+        children: list[Node] = []
         if level.kind is None:
             children.append(self._visit(level.children[0], name, prefix, depth + 1, held))
         else:
             for key, child in zip(level.keys, level.children, strict=True):
                 inner = prefix + (key if type(key) is str else key_text(key))
-                children.append(self._visit(child, inner, inner + "/", depth + 1, held))
+                if (
+                    self._openers.get(type(child), _UNSEEN) is None
+                ):  # Most are leaves: spare a call.
+                    children.append(leaf := Leaf(inner, child, held))
+                    self.leaves.append(leaf)
+                else:
+                    children.append(self._visit(child, inner, inner + "/", depth + 1, held))
         branch = Branch(name, value, level, children)
         self.branches.append(branch)
         return branch

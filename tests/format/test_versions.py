@@ -1,4 +1,4 @@
-"""The checkpoints in version_1/ were written by the first release. Never regenerate them."""
+"""The checkpoints in version_*/ were written by the first code of that version. Never regenerate them."""
 
 import argparse
 import fractions
@@ -14,7 +14,8 @@ import jaxckpt
 from jaxckpt import cli
 from tests.support import assert_same, flip_bit
 
-SAMPLES = Path(__file__).parent / "version_1"
+VERSION_1, VERSION_2 = (Path(__file__).parent / f"version_{number}" for number in (1, 2))
+each_version = pytest.mark.parametrize("samples", [VERSION_1, VERSION_2], ids=["1", "2"])
 
 
 def plain_state():
@@ -44,15 +45,17 @@ def sharded_state():
     }
 
 
+@each_version
 @pytest.mark.parametrize("name", ["plain", "one-file.safetensors"])
-def test_plain_and_one_file_open(name):
-    assert_same(jaxckpt.load(SAMPLES / name), plain_state())
-    assert jaxckpt.load(SAMPLES / name, plain_state())["weak"].weak_type
-    assert jaxckpt.info(SAMPLES / name).metadata == {"note": ("first", 1)}
+def test_plain_and_one_file_open(samples, name):
+    assert_same(jaxckpt.load(samples / name), plain_state())
+    assert jaxckpt.load(samples / name, plain_state())["weak"].weak_type
+    assert jaxckpt.info(samples / name).metadata == {"note": ("first", 1)}
 
 
-def test_a_run_resumes_and_goes_on(tmp_path):
-    run = shutil.copytree(SAMPLES / "plain", tmp_path / "run")
+@each_version
+def test_a_run_resumes_and_goes_on(samples, tmp_path):
+    run = shutil.copytree(samples / "plain", tmp_path / "run")
     assert jaxckpt.info(run, step="best").metrics == {"loss": 0.25}
     with jaxckpt.Checkpointer(run) as checkpointer:
         state, step = checkpointer.resume(plain_state())
@@ -63,7 +66,7 @@ def test_a_run_resumes_and_goes_on(tmp_path):
 
 @pytest.mark.parametrize("name", ["sharded", "sharded-constants"])
 def test_a_sharded_run_goes_on_under_the_same_retention(tmp_path, name):
-    run = shutil.copytree(SAMPLES / name, tmp_path / "dims[64,64] 5%\\é")
+    run = shutil.copytree(VERSION_1 / name, tmp_path / "dims[64,64] 5%\\é")
     with jaxckpt.Checkpointer(run) as checkpointer:
         state = checkpointer.restore().state
         checkpointer.save(10, state, metrics={"loss": 1})
@@ -80,7 +83,7 @@ def test_a_sharded_run_goes_on_under_the_same_retention(tmp_path, name):
 
 @pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
 def test_no_harm_to_a_sharded_file_gives_wrong_values(tmp_path, harm):
-    run = shutil.copytree(SAMPLES / "sharded", tmp_path / "run")
+    run = shutil.copytree(VERSION_1 / "sharded", tmp_path / "run")
     caught = 0
     for file in [file for file in run.glob("*/sharded-*/**/*") if file.is_file()]:
         data = file.read_bytes()
@@ -99,29 +102,40 @@ def test_no_harm_to_a_sharded_file_gives_wrong_values(tmp_path, harm):
     assert caught >= 3
 
 
-def test_sharded_opens():
-    assert_same(jaxckpt.load(SAMPLES / "sharded", only="state"), sharded_state())
-    assert [each.tolist() for each in jaxckpt.load(SAMPLES / "sharded")["own"]] == [[0, 0], [1, 1]]
+@each_version
+def test_sharded_opens(samples):
+    assert_same(jaxckpt.load(samples / "sharded", only="state"), sharded_state())
+    assert [each.tolist() for each in jaxckpt.load(samples / "sharded")["own"]] == [[0, 0], [1, 1]]
 
 
 def test_a_sharded_step_that_is_far_smaller_than_its_arrays_opens():
     layer = {"bias": np.zeros(768, "f4"), "scale": np.ones(768, "f4")}
-    assert_same(jaxckpt.load(SAMPLES / "sharded-constants"), {f"layer{n}": layer for n in range(8)})
+    assert_same(
+        jaxckpt.load(VERSION_1 / "sharded-constants"), {f"layer{n}": layer for n in range(8)}
+    )
 
 
 def test_an_array_in_several_pieces_opens():
-    assert_same(jaxckpt.load(SAMPLES / "cut"), {"w": np.arange(70, dtype="f4").reshape(7, 10)})
+    assert_same(jaxckpt.load(VERSION_1 / "cut"), {"w": np.arange(70, dtype="f4").reshape(7, 10)})
 
 
-def test_pickle_opens_with_its_objects_and_without():
-    loaded = jaxckpt.load(SAMPLES / "pickle", allow_pickle=True)
+@each_version
+def test_pickle_opens_with_its_objects_and_without(samples):
+    loaded = jaxckpt.load(samples / "pickle", allow_pickle=True)
     assert loaded["arguments"] == argparse.Namespace(ratio=fractions.Fraction(1, 3))
     assert loaded["partial"]().tolist() == [0, -1, -2]
     assert (type(loaded["struct"]).__name__, loaded["struct"].label) == ("Struct", "static")
     assert_same(jax.tree.leaves(loaded["struct"]), [np.ones(2)])
-    assert_same(jaxckpt.load(SAMPLES / "pickle")["struct"].value, np.ones(2))
+    assert_same(jaxckpt.load(samples / "pickle")["struct"].value, np.ones(2))
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in SAMPLES.iterdir()))
-def test_every_byte_verifies(name):
-    assert cli.main(["verify", str(SAMPLES / name)]) == 0
+@each_version
+def test_every_byte_verifies(samples):
+    assert {cli.main(["verify", str(each)]) for each in samples.iterdir()} == {0}
+
+
+def test_what_two_hosts_shared_opens():
+    loaded = jaxckpt.load(VERSION_2 / "shared")
+    assert_same(loaded["w"], np.arange(210, dtype="f4").reshape(3, 70))
+    assert_same(loaded["b"], np.ones(9, "f4"))
+    assert loaded["data"] == [[bytes(20000), ""], [b"\1" * 20000, "é" * 20000]]
