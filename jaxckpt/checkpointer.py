@@ -23,6 +23,7 @@ from jaxckpt.run.choosing import Choice, Step
 from jaxckpt.run.finding import open_choice, use_sound
 from jaxckpt.run.listing import committed_steps
 from jaxckpt.run.writer import RunWriter
+from jaxckpt.saving.agreeing import Wishes, agree
 from jaxckpt.saving.background import Background
 from jaxckpt.saving.describe import Description, Viewpoint, describe_state
 from jaxckpt.saving.labels import Labeller, plain_step
@@ -249,10 +250,11 @@ class Checkpointer:
 
         label = functools.partial(self._labeller.labels, metrics, metadata)
         with collection_paused():
-            agreement = self._saver.agree(describe, label, self._watch.received)
-            self._schedule.stopping |= agreement.is_signalled
+            wishes = Wishes(bool(overwrite), self._watch.received, self._host_memory is not None)
+            agreement = agree(cluster, self._writer, describe, label, wishes)
+            self._schedule.stopping |= agreement.wishes.is_signalled
             self._schedule.all_have_met()
-            pending, step = self._saver.stage(agreement, overwrite=overwrite), agreement.step or 0
+            pending, step = self._saver.stage(agreement), agreement.step or 0
             del agreement  # Its many objects are then gone before the collector looks.
         self._background.start(pending.finish)
         self._schedule.count_from(step)

@@ -141,7 +141,7 @@ class Export:
     def _single(self) -> Single:
         return Single(self.target, self.overwrite, self.target.name.endswith(".safetensors"))
 
-    def _safetensors_target(self) -> safetensors_export.Target:
+    def _safetensors_target(self) -> safetensors_export.ExportFiles:
         target, path = self.target, self.target.local_path
         is_set = self.max_file_size is not None and not target.name.endswith(".safetensors")
         is_folder = (
@@ -149,7 +149,7 @@ class Export:
         )
         if is_folder and target.size() is not None:
             raise ConflictError(f"{target} is a file, and this export needs a folder.")
-        return safetensors_export.Target(target, is_folder=is_folder)
+        return safetensors_export.ExportFiles(target, is_folder=is_folder)
 
     def _selected(self, tree: Any) -> Any:
         return selected(tree, self.only, self.skip, self.rename)

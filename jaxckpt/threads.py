@@ -35,7 +35,7 @@ def as_finished(
             stop.set()
             finished.put(error)
 
-    workers = _start(drain, min(threads, len(tasks))) if len(tasks) > 1 else []
+    workers = _start(drain, count) if (count := min(threads, len(tasks))) > 1 else []
     if not workers:
         yield from map(work, tasks)
         return

@@ -149,6 +149,16 @@ def test_saving_the_newest_step_again_only_adds_labels(tmp_path):
     assert not before.exists()
 
 
+def test_saving_the_newest_step_again_mends_it_if_a_file_is_gone(tmp_path):
+    with Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, state_at(1), metrics={"loss": 1})
+        checkpointer.wait()
+        array_file(tmp_path / "step_00000001").unlink()
+        checkpointer.save(1, state_at(1))
+        restored = checkpointer.restore()
+    assert_same((restored.state, restored.metrics), (state_at(1), {"loss": 1}))
+
+
 def test_a_number_that_was_restored_into_an_array_is_the_same_value(tmp_path):
     with Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, {"count": 300, "rate": 0.1})

@@ -52,9 +52,14 @@ def describe(value: Any) -> ArraySpec | None:
         return None if dtype.hasobject else _spec(value.shape, dtype, kind, weak)
     if not jax.numpy.issubdtype(dtype, jax.dtypes.prng_key):
         return None
-    impl = dtype._impl
+    impl = key_impl_of(dtype)
     shape = (*value.shape, *impl.key_shape)
     return ArraySpec(shape, np.dtype(np.uint32), kind, key_impl=impl.name)
+
+
+def key_impl_of(dtype: Any) -> Any:
+    """The implementation behind a dtype of typed keys, which has no public name."""
+    return dtype._impl
 
 
 def key_dtype(impl: str) -> Any:
@@ -70,7 +75,7 @@ def seen_as(array: ArraySpec) -> tuple[tuple[int, ...], Any]:
     dtype = key_dtype(array.key_impl) if array.key_impl else None
     if dtype is None:
         return array.shape, array.dtype
-    return array.shape[: len(array.shape) - len(dtype._impl.key_shape)], dtype
+    return array.shape[: len(array.shape) - len(key_impl_of(dtype).key_shape)], dtype
 
 
 def is_same_type(one: ArraySpec, other: ArraySpec) -> bool:

@@ -133,12 +133,15 @@ class Cluster:
         self, topic: str, own: dict[str, Any], decide: Callable[[list[Any]], Any]
     ) -> tuple[dict[str, Any], Exception | None]:
         deadline = time.monotonic() + self.timeout_secs
-        reports = [json.loads(json.dumps(own))]
-        for host in range(1, self.count):
-            report = self.wait_for(self._key(f"reports/{host}"), deadline, self._absent, topic)
-            if report is None:
-                return self._answer(self._timed_out(topic, self._absent() or [host])), None
-            reports.append(json.loads(report))
+        arrived = {"0": json.dumps(own).encode()}
+        while absent := [host for host in range(self.count) if str(host) not in arrived]:
+            key = self._key(f"reports/{absent[-1]}")
+            if (text := self.wait_for(key, deadline, self._absent, topic)) is None:
+                return self._answer(self._timed_out(topic, self._absent() or absent)), None
+            arrived[str(absent[-1])] = text
+            if len(absent) > 2:  # Most others have come meanwhile, and one call fetches them all.
+                arrived |= self.messages.values_in(self._key("reports/"))
+        reports = [json.loads(arrived[str(host)]) for host in range(self.count)]
         # Whoever has reported in this round has read the answer of the last.
         self.messages.delete(self.key(f"rounds/{self._round - 1}/"))
         if failures := [report for report in reports if "error" in report]:
@@ -181,7 +184,7 @@ class Cluster:
         return self.key(f"rounds/{self._round}/{name}")
 
     def _absent(self) -> list[int]:
-        present = self.messages.names_in(self._key("reports/"))
+        present = self.messages.values_in(self._key("reports/"))
         return [host for host in range(1, self.count) if str(host) not in present]
 
     def _timed_out(self, topic: str, hosts: list[int]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ class Messages(Protocol):
 
     def get(self, key: str, wait_secs: float) -> bytes | None: ...
 
-    def names_in(self, folder: str) -> set[str]: ...
+    def values_in(self, folder: str) -> dict[str, bytes]: ...
 
     def delete(self, folder: str) -> None: ...
 
@@ -61,10 +61,10 @@ class _JaxMessages:
             return bytes(self._client.blocking_key_value_get_bytes(key, int(wait_secs * 1000) + 1))
         return None
 
-    def names_in(self, folder: str) -> set[str]:
+    def values_in(self, folder: str) -> dict[str, bytes]:
         with _unless():
             found = self._client.key_value_dir_get_bytes(folder)
-        return {key.rpartition("/")[2] for key, _ in found}
+        return {key.rpartition("/")[2]: bytes(value) for key, value in found}
 
     def delete(self, folder: str) -> None:
         with _unless():

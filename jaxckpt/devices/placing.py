@@ -24,22 +24,12 @@ from jaxckpt.devices.targets import Target
 class Assembly:
     """Takes the values of its `requests` in any order, and sends them on as soon as it can."""
 
-    __slots__ = (
-        "_array",
-        "_detour",
-        "_held",
-        "_is_carried",
-        "_put",
-        "_target",
-        "requests",
-        "result",
-    )
+    __slots__ = ("_array", "_detour", "_held", "_put", "_target", "requests", "result")
 
     def __init__(
         self, array: LazyArray, target: Target, detour: Detour | None, put: internals.UncommittedPut
     ) -> None:
         self._array, self._target, self._detour, self._put = array, target, detour, put
-        self._is_carried = detour is not None
         self._held: dict[Any, Any] = {}
         self.result: Any = None
         sharding = target.sharding
@@ -61,15 +51,15 @@ class Assembly:
     def _as_the_target_asks(self, array: Any, target: Target) -> Any:
         if self._detour:
             array = collectives.resharded(array, self._array.shape, target.sharding)
-        if self._is_carried and programs.carrier_of(target.dtype) != target.dtype:
-            with programs.apart_from_the_callers():
-                array = programs.from_carrier(array, target.dtype)
-            array = collectives.as_sharded(array, target.sharding) if target.sharding else array
+            if array.dtype != target.dtype:
+                with programs.apart_from_the_callers():
+                    array = programs.from_carrier(array, target.dtype)
+                array = collectives.as_sharded(array, target.sharding)
         if target.layout is not None and array.format.layout != target.layout:
             with programs.apart_from_the_callers():
                 array = jax.device_put(array, Format(target.layout, target.sharding))
         if target.key_impl is not None:
-            with programs.apart_from_the_callers():
+            with programs.apart_from_the_callers(target.device):
                 return jax.random.wrap_key_data(array, impl=target.key_impl)
         return internals.weakly_typed(array) if target.weak else array
 
@@ -86,7 +76,7 @@ class Assembly:
     def _from_host(self, held: dict[Box | None, Array]) -> Any:
         target = self._target
         if target.sharding is not None:
-            dtype = programs.carrier_of(target.dtype) if self._is_carried else target.dtype
+            dtype = programs.carrier_of(target.dtype) if self._detour else target.dtype
             shard = functools.partial(self._shard, held, dtype)
             return jax.make_array_from_callback(self._shape, self._sharding, shard, dtype=dtype)
         values = held[None]
@@ -125,7 +115,7 @@ class AssemblyInParts(Assembly):
     ) -> None:
         super().__init__(array, target, detour, put)
         self.requests = [part for request in self.requests for part in in_parts(request, size)]
-        self._is_carried, self._left = True, len(self.requests)
+        self._left = len(self.requests)
 
     def add(self, box: Box | None, values: Array) -> Any:
         box, sent = box or whole(self._array.shape), []
@@ -149,6 +139,9 @@ class AssemblyInParts(Assembly):
             self._left -= 1
             if not self._left:
                 shards = [self._blank(device, at) for device, at in devices.items()]
+                # Shard by shard: other hosts may not be taking this way, so no program spans them.
+                if not self._detour and values.dtype != self._target.dtype:
+                    shards = [programs.from_carrier(each, self._target.dtype) for each in shards]
                 self.result = _joined(shards, self._shape, self._sharding)
         return sent
 
@@ -162,7 +155,7 @@ class AssemblyInParts(Assembly):
 def is_on_an_accelerator(kind: ArrayKind, sharding: Any, device: Any) -> bool:
     """If not, the memory that an array is read into becomes the result's."""
     return kind == "jax" and not shardings.is_host_memory(
-        sharding or jax.sharding.SingleDeviceSharding(device or jax.local_devices()[0])
+        sharding or jax.sharding.make_single_device_sharding(device or jax.local_devices()[0])
     )
 
 

@@ -12,7 +12,7 @@ from jaxckpt.arrays.boxes import Box
 from jaxckpt.arrays.streaming import bytes_in_order
 from jaxckpt.buffers import Array
 from jaxckpt.devices import programs, shardings
-from jaxckpt.devices.transfers import alias, lies_as_in_numpy
+from jaxckpt.devices.transfers import REFUSALS, alias, lies_as_in_numpy, warn_once
 from jaxckpt.threads import run_all
 
 
@@ -44,20 +44,30 @@ def _digests(
     arrays: Sequence[Any], shards: list[list[Any]], by_rows: bool
 ) -> list[list[list[str]]]:
     """For each array and each of its shards: one digest, or one for each row."""
-    started: list[Any] = []
-    for array, own in zip(arrays, shards, strict=True):
-        if (
-            not own
-            or not isinstance(array, jax.Array)
-            or shardings.is_offloaded(array.sharding)
-            or lies_as_in_numpy(own[0])
-        ):
-            started += [functools.partial(_hashed_in_place, shard, by_rows) for shard in own]
-        else:
-            on_device = _start_on_devices(array, own, len(own[0]) if by_rows else 1)
-            started += [functools.partial(_fetched, each) for each in on_device]
-    finished = iter(run_all(lambda finish: finish(), started))
-    return [[next(finished) for _ in own] for own in shards]
+    on_devices: dict[int, list[list[str]]] = {}
+    try:
+        started = {
+            number: _start_on_devices(array, own, len(own[0]) if by_rows else 1)
+            for number, (array, own) in enumerate(zip(arrays, shards, strict=True))
+            if own and not _is_on_the_host(own[0])
+        }
+        for number, found in jax.device_get(started).items():
+            on_devices[number] = [[row.tobytes().hex() for row in each] for each in found]
+    except REFUSALS as error:
+        warn_once("The devices cannot compare their replicas, so those go to the host", error)
+    rest = [shard for number, own in enumerate(shards) if number not in on_devices for shard in own]
+    hashed = iter(run_all(lambda shard: _hashed_on_the_host(shard, by_rows), rest))
+    return [
+        on_devices.get(number) or [next(hashed) for _ in own] for number, own in enumerate(shards)
+    ]
+
+
+def _is_on_the_host(shard: Any) -> bool:
+    return (
+        not isinstance(shard, jax.Array)
+        or shardings.is_offloaded(shard.sharding)
+        or lies_as_in_numpy(shard)
+    )
 
 
 def _start_on_devices(array: jax.Array, shards: list[jax.Array], rows: int) -> list[jax.Array]:
@@ -82,11 +92,7 @@ def _on_each_device(sharding: jax.NamedSharding, rows: int) -> Any:
     return jax.jit(each)
 
 
-def _fetched(digests: jax.Array) -> list[str]:
-    return [row.tobytes().hex() for row in np.asarray(digests)]
-
-
-def _hashed_in_place(shard: Any, by_rows: bool) -> list[str]:
+def _hashed_on_the_host(shard: Any, by_rows: bool) -> list[str]:
     values: Array = np.asarray(alias(shard) if isinstance(shard, jax.Array) else shard)
     rows = [values[row, ...] for row in range(len(values))] if by_rows else [values]
     hashers = [xxhash.xxh3_64() for _ in rows]

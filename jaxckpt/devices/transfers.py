@@ -18,12 +18,13 @@ from jaxckpt.arrays.spec import SpecMembers
 from jaxckpt.arrays.streaming import batches
 from jaxckpt.buffers import MIB, Array, new_array
 from jaxckpt.devices import programs, shardings
+from jaxckpt.errors import UnsupportedError
 
 logger = logging.getLogger("jaxckpt")
 
 _MOST_CUT_AT_ONCE = 256 * MIB
 """A part of a shard is copied on its device before it moves, and there may be little room."""
-_REFUSALS = (RuntimeError, ValueError, MemoryError)
+REFUSALS = (RuntimeError, ValueError, MemoryError)
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -68,6 +69,11 @@ class DeviceArray(LazyArray):
                 pieces.append(
                     _Piece(shard, None if within == whole(shard.shape) else within, common)
                 )
+        # Else unset memory would be saved in place of the rest.
+        if sum(boxes.volume(piece.box) for piece in pieces) != boxes.volume(box):
+            raise UnsupportedError(
+                "This host was to save a part of an array that it does not hold."
+            )
         return pieces
 
     def read_many(self, requests: Sequence[Any], memory: int | None) -> Arrivals:
@@ -120,10 +126,10 @@ def device_bytes(requests: Iterable[Any]) -> dict[Any, int]:
 
 
 def room_on(device: Any) -> int:
-    """What was free when the device was at its fullest, less a margin for gaps. 0 if unknown."""
+    """What was free when the device was at its fullest, less a margin for gaps. Unknown is none."""
     stats = device.memory_stats() or {}
     limit = int(stats.get("bytes_limit", 0))
-    return max(0, limit - int(stats.get("peak_bytes_in_use", limit)) - limit // 20)
+    return limit - int(stats.get("peak_bytes_in_use", limit)) - limit // 20
 
 
 def copied_on_devices(requests: Sequence[Any]) -> list[Request] | None:
@@ -136,10 +142,8 @@ def copied_on_devices(requests: Sequence[Any]) -> list[Request] | None:
             copies = iter(jax.device_put(whole_shards, may_alias=False))
             made = [next(copies) if each.within is None else _cut(each) for each in pieces]
         copies = iter(jax.block_until_ready(made))
-    except _REFUSALS as error:
-        _warn_once(
-            "The devices have no room for a copy of the state, so it goes to the host", error
-        )
+    except REFUSALS as error:
+        warn_once("The devices have no room for a copy of the state, so it goes to the host", error)
         return None
     return [
         Request(
@@ -169,8 +173,8 @@ def _parts_moved(pieces: list[_Piece]) -> Iterator[Array]:
         try:
             with programs.apart_from_the_callers():
                 parts = jax.block_until_ready([_cut(piece) for piece in batch])
-        except _REFUSALS as error:
-            _warn_once("A device cannot cut a shard, so all of it goes to the host", error)
+        except REFUSALS as error:
+            warn_once("A device cannot cut a shard, so all of it goes to the host", error)
             yield from (
                 _moved([each.shard])[0][box_index(each.within or ())].copy() for each in batch
             )
@@ -187,8 +191,8 @@ def _moved(shards: list[jax.Array]) -> list[Array]:
     try:
         pinned = [_pinned(shard.device) for shard in shards]
         return [np.asarray(each) for each in jax.device_put(shards, pinned, may_alias=False)]
-    except _REFUSALS as error:
-        _warn_once("There is no pinned host memory to be had, so saves will be slower", error)
+    except REFUSALS as error:
+        warn_once("There is no pinned host memory to be had, so saves will be slower", error)
     aliases = [alias(shard) for shard in shards]
     for each in aliases:
         each.copy_to_host_async()
@@ -199,8 +203,8 @@ def _moved(shards: list[jax.Array]) -> list[Array]:
 
 
 @functools.cache
-def _pinned(device: Any) -> jax.sharding.Sharding:
-    return jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
+def _pinned(device: Any) -> Any:
+    return jax.sharding.make_single_device_sharding(device, memory_kind="pinned_host")
 
 
 def alias(shard: jax.Array) -> jax.Array:
@@ -211,7 +215,7 @@ def alias(shard: jax.Array) -> jax.Array:
 _warned: set[str] = set()
 
 
-def _warn_once(message: str, error: Exception) -> None:
+def warn_once(message: str, error: Exception) -> None:
     if message not in _warned:
         _warned.add(message)
         logger.warning("%s. %s", message, str(error).partition("\n")[0])

@@ -16,11 +16,11 @@ from jaxckpt.arrays.boxes import Box, box_shape, whole
 from jaxckpt.arrays.lazy import Arrivals, LazyArray
 from jaxckpt.buffers import DEVICE_ALIGNMENT, MIB, PAGE, Bytes, address, allocate
 from jaxckpt.errors import CorruptError
+from jaxckpt.format.block_runs import BlockRun, block_runs
 from jaxckpt.format.checksums import LARGEST_BLOCK, checksum
 from jaxckpt.format.grid import Grid
 from jaxckpt.format.index import FileRecord
 from jaxckpt.format.payload import Payload
-from jaxckpt.format.spans import Span, spans_for
 from jaxckpt.storage import Source
 from jaxckpt.threads import as_finished, threads_within
 
@@ -126,7 +126,7 @@ class _Read:
     checksums: list[str]
     """Those of the whole chunk."""
     chunk: Box
-    span: Span
+    blocks: BlockRun
     results: list[_Result]
 
 
@@ -144,9 +144,9 @@ def _chunks_for(
 @functools.lru_cache(maxsize=1024)
 def _cost(grid: Grid, itemsize: int, wanted: tuple[Box, ...]) -> int:
     return sum(
-        span.stop - span.start
+        blocks.stop - blocks.start
         for _, _, box, _ in _chunks_for(grid, itemsize, wanted)
-        for span in spans_for(box, itemsize, grid.block, wanted)
+        for blocks in block_runs(box, itemsize, grid.block, wanted)
     )
 
 
@@ -159,25 +159,27 @@ def _reads(payload: Payload, results: list[_Result]) -> list[_Read]:
         needs = {(result.array.grid, result.box) for result in results}
         payload.indexes({host for grid, box in needs for host in grid.writers_near(box)})
     # Most models have many arrays of each shape.
-    chunks_for, spans = functools.cache(_chunks_for), functools.cache(spans_for)
+    chunks_for, spans = functools.cache(_chunks_for), functools.cache(block_runs)
     reads = []
     for array, sharing in results_of.items():
         wanted, itemsize = tuple([result.box for result in sharing]), array.dtype.itemsize
         block = array.grid.block
         for chunk, writer, box, size in chunks_for(array.grid, itemsize, wanted):
             file, offset, _, checksums = payload.chunk(writer, array.number, chunk, size, block)
-            for span in spans(box, itemsize, block, wanted):
-                takers = [sharing[number] for number in span.wanted_by]
+            for blocks in spans(box, itemsize, block, wanted):
+                takers = [sharing[number] for number in blocks.wanted_by]
                 for result in takers:
                     result.reads_left += 1
-                size = span.stop - span.start
-                reads.append(_Read(file, offset + span.start, size, checksums, box, span, takers))
+                size = blocks.stop - blocks.start
+                reads.append(
+                    _Read(file, offset + blocks.start, size, checksums, box, blocks, takers)
+                )
     reads.sort(key=operator.attrgetter("file.name", "offset"))
     return reads
 
 
 def _make_room(read: _Read) -> None:
-    place = read.span.place
+    place = read.blocks.place
     for result in read.results:
         # A small result of one read gets its memory when it is read.
         is_small = place is not None and read.size == result.size < _READ_IN_PLACE
@@ -210,7 +212,7 @@ def _runs(reads: list[_Read]) -> list[list[_Read]]:
 
 
 def _read_run(source: Source, run: list[_Read], staging: threading.local) -> None:
-    first, (place, buffer) = run[0], (run[0].span.place, run[0].results[0].buffer)
+    first, (place, buffer) = run[0], (run[0].blocks.place, run[0].results[0].buffer)
     if len(run) == 1 and place is not None and buffer is not None:
         final = buffer[place : place + first.size]
         if not source.wants_alignment or (address(final) - first.offset) % PAGE == 0:
@@ -231,13 +233,13 @@ def _read_run(source: Source, run: list[_Read], staging: threading.local) -> Non
     source.read_into(first.offset, data)
     for read in run:
         start = read.offset - first.offset
-        part, place = data[start : start + read.size], read.span.place
+        part, place = data[start : start + read.size], read.blocks.place
         _check(source, read, part)
         for result in read.results:
             if stay:
                 result.buffer = part
             elif place is None:
-                result.fill(read.chunk, read.span.start, part)
+                result.fill(read.chunk, read.blocks.start, part)
             else:
                 if result.buffer is None:
                     result.buffer = _final_buffer(read.size, 0)
@@ -251,7 +253,7 @@ def _check(source: Source, read: _Read, data: Bytes) -> None:
     for start in range(0, read.size, block):
         if (
             checksum(data[start : start + block])
-            != read.checksums[(read.span.start + start) // block]
+            != read.checksums[(read.blocks.start + start) // block]
         ):
             raise CorruptError(
                 f"{source.location} is damaged: the {min(block, read.size - start):,} bytes at "

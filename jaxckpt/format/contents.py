@@ -1,40 +1,25 @@
 """The part of a format 2 manifest that describes the tree, its grids and its writers."""
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from jaxckpt.arrays.lazy import LazyArray, Request, read_all
+from jaxckpt.arrays.lazy import LazyArray
 from jaxckpt.arrays.placement import Placement, on_host
 from jaxckpt.format import names, values
 from jaxckpt.format.checksums import LARGEST_BLOCK
 from jaxckpt.format.chunks import ChunkedArray
 from jaxckpt.format.grid import Grid
+from jaxckpt.format.host_values import BLOB_TAGS, Blob, PerHostSlot, UnreadHostValues
 from jaxckpt.format.index import FileRecord
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.payload import IndexSource, Payload
 from jaxckpt.format.values import count, expect
 from jaxckpt.limits import MAX_LEAVES
-from jaxckpt.threads import run_all
-from jaxckpt.tree.stored import HostValues
 
 Grids: TypeAlias = Mapping[LazyArray, tuple[int, Grid]]
 """The number and the grid of each array."""
-
-
-class OwnValue:
-    """In a tree that is being saved, a `PerHost`. Its values go into the hosts' indexes."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-
-class Blob:
-    """Long bytes or text in a `PerHost`, which are stored as an array."""
-
-    def __init__(self, value: bytes | str, array: LazyArray) -> None:
-        self.value = value
-        self.array = array
 
 
 class Contents(NamedTuple):
@@ -61,10 +46,10 @@ def _encoded(trees: Mapping[str, Any], grids: Grids, host: int) -> tuple[dict[st
         return encoded
 
     def special(value: Any) -> list[Any]:
-        if isinstance(value, OwnValue):
+        if isinstance(value, PerHostSlot):
             return ["own", values.encode(value.name)]
         if isinstance(value, Blob):
-            return [f"long {type(value.value).__name__}", encode_array(value.array)]
+            return [value.tag, encode_array(value.array)]
         return ["array", encode_array(value)]
 
     members = {name: values.encode(tree, special) for name, tree in trees.items()}
@@ -122,14 +107,14 @@ class _Decoder:
 
     def __call__(self, tag: Any, body: Any) -> Any:
         if tag == "own" and not self._is_index:
-            return _UnreadHostValues(self._payload, expect(str, values.decode(body)))
-        array = self._array(body)
-        if tag == "array":
-            return array
-        if tag not in ("long bytes", "long str") or not self._is_index:
+            payload, where = self._payload, self._payload.location
+            own_tree = functools.partial(_own_tree, payload, expect(str, values.decode(body)))
+            return UnreadHostValues(len(payload.hosts), own_tree, where, where.requests_at_once)
+        if tag in BLOB_TAGS and self._is_index:
+            return Blob(tag, self._array(body))
+        if tag != "array":
             raise ValueError("a value of an unknown kind")
-        data = read_all([Request(array)])[0].data
-        return bytes(data) if tag == "long bytes" else str(data, errors="surrogatepass")
+        return self._array(body)
 
     def _array(self, encoded: Any) -> ChunkedArray:
         members, number = values.decode_array_type(encoded), count(encoded["number"])
@@ -167,30 +152,8 @@ class _Decoder:
         return placement
 
 
-class _UnreadHostValues(HostValues):
-    """A host's index is read only if its value is asked for: most hosts want just their own."""
-
-    __slots__ = ("_name", "_payload")
-
-    def __init__(self, payload: Payload, name: str) -> None:
-        super().__init__([_UNREAD] * len(payload.hosts))
-        self._payload = payload
-        self._name = name
-
-    def __getitem__(self, host: Any) -> Any:
-        if (value := super().__getitem__(host)) is _UNREAD:
-            own = self._payload.index(host).own
-            with values.decoding(self._payload.location):
-                decoder = _Decoder(self._payload, own["placements"], host, is_index=True)
-                encoded = next(
-                    each for name, each in own["values"] if values.decode(name) == self._name
-                )
-                value = self[host] = values.decode(encoded, decoder)
-        return value
-
-    def __iter__(self) -> Iterator[Any]:
-        threads = self._payload.location.requests_at_once
-        return iter(run_all(self.__getitem__, self._payload.hosts, threads))
-
-
-_UNREAD = object()
+def _own_tree(payload: Payload, name: str, host: int) -> Any:
+    own = payload.index(host).own
+    with values.decoding(payload.location):
+        encoded = {values.decode(key): each for key, each in own["values"]}[name]
+        return values.decode(encoded, _Decoder(payload, own["placements"], host, is_index=True))

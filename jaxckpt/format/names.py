@@ -10,6 +10,7 @@ MANIFEST = "manifest.json"
 TOKEN = re.compile(r"[0-9a-f]{16}")
 ARRAYS = re.compile(rf"arrays-{TOKEN.pattern}(?:-[0-9]+){{1,2}}\.safetensors")
 INDEX = re.compile(rf"index-{TOKEN.pattern}-[0-9]+\.json")
+PROBE = re.compile(rf"probe-{TOKEN.pattern}-[0-9]+")
 OBJECTS = re.compile(rf"objects-{TOKEN.pattern}\.dill")
 SHARDED = re.compile(rf"sharded-{TOKEN.pattern}")
 """Format 1's folder of sharded arrays."""
@@ -33,9 +34,8 @@ def objects_file(token: str) -> str:
     return f"objects-{token}.dill"
 
 
-def probe_file(token: str) -> str:
-    """By this the other hosts tell that they see host 0's folder."""
-    return f".jaxckpt-{token}.tmp"
+def probe_file(token: str, host: int) -> str:
+    return f"probe-{token}-{host:04d}"
 
 
 def set_aside_manifest(reason: str) -> str:
@@ -44,7 +44,9 @@ def set_aside_manifest(reason: str) -> str:
 
 def is_payload(name: str) -> bool:
     """Whether only an attempt to save could have made this name."""
-    return any(kind.fullmatch(name) for kind in (ARRAYS, INDEX, OBJECTS, SHARDED, TEMPORARY_NAME))
+    return any(
+        kind.fullmatch(name) for kind in (ARRAYS, INDEX, PROBE, OBJECTS, SHARDED, TEMPORARY_NAME)
+    )
 
 
 def is_ours(name: str) -> bool:

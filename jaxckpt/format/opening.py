@@ -16,7 +16,7 @@ from jaxckpt.storage import Location
 from jaxckpt.threads import run_all
 
 
-class OwnCheckpoint(Checkpoint):
+class NativeCheckpoint(Checkpoint):
     def __init__(
         self, location: Location, manifest: Manifest, data: OneFileData | None = None
     ) -> None:
@@ -60,13 +60,13 @@ class OwnCheckpoint(Checkpoint):
         self._payload.close()
 
 
-def open_one_file(location: Location) -> OwnCheckpoint | None:
+def open_one_file(location: Location) -> NativeCheckpoint | None:
     """None if the file is not one of ours."""
     if (opened := open_data(location)) is None:
         return None
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(opened[1])
-        checkpoint = OwnCheckpoint(location, *opened)
+        checkpoint = NativeCheckpoint(location, *opened)
         cleanup.pop_all()
     return checkpoint
 

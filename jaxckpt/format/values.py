@@ -77,7 +77,7 @@ def _refuse(what: Any, *_: Any) -> Any:
 
 def encode(value: Any, special: Callable[[Any], list[Any]] = _refuse) -> Any:
     """`special` gives the tag and the body of an array, or of whatever else stands in the tree."""
-    kind = HostValues if isinstance(value, HostValues) else type(value)
+    kind = type(value)
     if kind in SCALAR_TYPES:
         return _encode_scalar(value)
     if kind is dict and all(type(key) is str and _is_text(key) for key in value):

@@ -30,7 +30,7 @@ from jaxckpt.text import listing, shown
 _ENDING = ".safetensors"
 
 
-class Target:
+class ExportFiles:
     """Where an export goes. One file and a set under the same name replace each other."""
 
     def __init__(self, place: Location, *, is_folder: bool) -> None:
@@ -65,7 +65,7 @@ class Target:
 def write(
     source: Checkpoint,
     leaves: Mapping[str, Any],
-    target: Target,
+    target: ExportFiles,
     max_file_size: int | None,
     progress: Progress,
     note: Callable[[str], None],

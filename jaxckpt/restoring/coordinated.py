@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxckpt.cluster import Cluster
 from jaxckpt.errors import CheckpointError
@@ -12,6 +12,8 @@ from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.relay import Relay
 from jaxckpt.restoring.restore import Restore
 from jaxckpt.storage import Location
+
+Result = TypeVar("Result")
 
 
 def restore_together(
@@ -38,24 +40,27 @@ def restore_together(
         all_see_it = cluster.together(
             "open the checkpoint", try_to_open, lambda seen: len(set(seen)) == 1
         )
-        relay = (
-            None if all_see_it else Relay(cluster, location, None if cluster.index else opened[0])
-        )
+        source = None if cluster.index else opened[0]
+        relay = None if all_see_it else Relay(cluster, location, source, options.allow_pickle)
         checkpoint, loads = (
             relay or opened[0],
             Loads(collective=cluster.count > 1, memory=host_memory),
         )
-        stages: list[Any] = []
 
-        def read() -> None:
-            stages[0].read()
-            if relay:
-                relay.serve_others()
+        def on_all_hosts(topic: str, stage: Callable[[], Result]) -> Result:
+            results = []
+
+            def work() -> None:
+                results.append(stage())
+                if relay:
+                    relay.serve_others()
+
+            cluster.together(topic, work)
+            return results[0]
 
         # The template is checked everywhere before any host spends time on reading.
-        cluster.together(
-            "match its template", lambda: stages.append(Restore(checkpoint, like, options, loads))
+        restore = on_all_hosts(
+            "match its template", lambda: Restore(checkpoint, like, options, loads)
         )
-        cluster.together("read the checkpoint", read)
-        cluster.together("finish the restore", lambda: stages.append(stages[0].finish()))
-        return stages[1], checkpoint.identity
+        on_all_hosts("read the checkpoint", restore.read)
+        return on_all_hosts("finish the restore", restore.finish), checkpoint.identity

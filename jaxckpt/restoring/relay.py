@@ -1,14 +1,15 @@
 """For hosts that cannot see a checkpoint's files: host 0 reads, and broadcasts over the devices."""
 
-import base64
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxckpt.arrays import boxes
 from jaxckpt.arrays.boxes import Box, box_shape, whole
-from jaxckpt.arrays.lazy import Arrivals, LazyArray, Request, read
+from jaxckpt.arrays.lazy import Arrivals, LazyArray, MemoryArray, Request, read, read_all
 from jaxckpt.arrays.streaming import batches, in_parts
 from jaxckpt.buffers import Array, allocate, as_array, as_bytes, new_array
 from jaxckpt.cluster import Cluster
@@ -17,6 +18,7 @@ from jaxckpt.errors import HostError
 from jaxckpt.format import values
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.format.checksums import checksum
+from jaxckpt.format.host_values import Blob, UnreadHostValues
 from jaxckpt.storage import Location
 
 _PLAIN_FIELDS = ("step", "saved_at", "identity", "hosts")
@@ -60,28 +62,24 @@ class _RelayedArray(LazyArray):
 class Relay(Checkpoint):
     """Each read is a round of all hosts, so one that has read all it needs calls `serve_others`."""
 
-    def __init__(self, cluster: Cluster, location: Location, source: Checkpoint | None) -> None:
+    def __init__(
+        self, cluster: Cluster, location: Location, source: Checkpoint | None, allow_pickle: bool
+    ) -> None:
         self._cluster = cluster
-        self._source = source
         self._originals: list[LazyArray] = []
         self._arrays: list[LazyArray] = []
         self.runs_of = functools.cache(self._runs_of)
-        told = cluster.from_host_0("describe the checkpoint", self._describe)
-        super().__init__(
-            location, told["format"], values.decode(told["tree"], self._decode_array), None
+        told = cluster.from_host_0(
+            "describe the checkpoint", lambda: source and self._describe(source, allow_pickle)
         )
-        self.object_arrays = values.decode(told["object_arrays"], self._decode_array)
+        super().__init__(location, told["format"], None, None)
+        self.tree, self.object_arrays, self._pickle = values.decode(told["trees"], self._decode)
         self.metrics, self.metadata = values.decode(told["labels"])
         self.optional_names = set(told["optional_names"])
         vars(self).update({name: told[name] for name in _PLAIN_FIELDS})
 
     def pickled(self) -> bytes | None:
-        def read() -> str | None:
-            data = self._source and self._source.pickled()
-            return base64.b64encode(data).decode() if data else None
-
-        text = self._cluster.from_host_0("read the pickled objects", read)
-        return text and base64.b64decode(text)
+        return read_all([Request(self._pickle)])[0].tobytes() if self._pickle else None
 
     def serve_others(self) -> None:
         while (arriving := self.exchange(None)) is not None:
@@ -136,26 +134,29 @@ class Relay(Checkpoint):
             raise HostError(f"The bytes of {self.location} changed on their way from host 0.")
         return parts
 
-    def _describe(self) -> dict[str, Any]:
-        source = self._source
-        assert source is not None
-
-        def encode_array(array: LazyArray) -> list[Any]:
-            self._originals.append(array)
-            return ["array", [values.encode_array_type(array), array.reads_parts]]
-
+    def _describe(self, source: Checkpoint, allow_pickle: bool) -> dict[str, Any]:
+        data = source.pickled() if allow_pickle else None
+        pickle = MemoryArray.of(np.frombuffer(data, np.uint8)) if data else None
         return {
             "format": source.format_name,
-            "tree": values.encode(source.tree, encode_array),
-            "object_arrays": values.encode(source.object_arrays, encode_array),
+            "trees": values.encode([source.tree, source.object_arrays, pickle], self._encode),
             "labels": values.encode([source.metrics, source.metadata]),
             "optional_names": list(source.optional_names),
             **{name: getattr(source, name) for name in _PLAIN_FIELDS},
         }
 
-    def _decode_array(self, tag: str, body: Any) -> LazyArray:
+    def _encode(self, value: Any) -> list[Any]:
+        if isinstance(value, UnreadHostValues):
+            return ["own", values.encode(value.all_with_blobs(), self._encode)]
+        tag, array = (value.tag, value.array) if isinstance(value, Blob) else ("array", value)
+        self._originals.append(array)
+        return [tag, [values.encode_array_type(array), array.reads_parts]]
+
+    def _decode(self, tag: str, body: Any) -> Any:
+        if tag == "own":
+            trees = values.decode(body, self._decode)
+            return UnreadHostValues(len(trees), trees.__getitem__, self.location, threads=1)
         members = values.decode_array_type(body[0])
-        self._arrays.append(
-            _RelayedArray(*members, relay=self, number=len(self._arrays), is_divisible=body[1])
-        )
-        return self._arrays[-1]
+        array = _RelayedArray(*members, relay=self, number=len(self._arrays), is_divisible=body[1])
+        self._arrays.append(array)
+        return array if tag == "array" else Blob(tag, array)

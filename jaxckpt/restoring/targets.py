@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxckpt.arrays.dtypes import can_cast, holds_numbers
-from jaxckpt.arrays.kinds import key_dtype, number_like, summary, takes_number
+from jaxckpt.arrays.kinds import key_dtype, key_impl_of, number_like, summary, takes_number
 from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.buffers import Array
 from jaxckpt.devices.targets import Target, fits_jax, place_of, pmap_sharding
@@ -84,7 +84,7 @@ def like_template(
     weak = (
         saved.weak if saved.kind == "jax" and same_dtype else wanted.weak and dtype == wanted.dtype
     )
-    key_impl = template.dtype._impl if wanted.key_impl else None
+    key_impl = key_impl_of(template.dtype) if wanted.key_impl else None
     return Target(
         "jax",
         dtype,

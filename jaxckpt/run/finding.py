@@ -15,7 +15,7 @@ from jaxckpt.errors import (
 from jaxckpt.format import names
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.format.manifest import read_manifest
-from jaxckpt.format.opening import OwnCheckpoint, open_one_file
+from jaxckpt.format.opening import NativeCheckpoint, open_one_file
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.run import listing
 from jaxckpt.run.choosing import ITSELF, Choice, Step, choose
@@ -33,7 +33,7 @@ def open_choice(path: Location, choice: Choice, *, allow_pickle: bool = False) -
     if choice.kind == "step":
         assert choice.step is not None
         try:
-            checkpoint: Checkpoint = OwnCheckpoint(
+            checkpoint: Checkpoint = NativeCheckpoint(
                 location, listing.manifest_of(path, choice.step, with_contents=True)
             )
         except NotFoundError as error:
@@ -128,7 +128,7 @@ def _open_single(location: Location, allow_pickle: bool) -> Checkpoint:
         if checkpoint is None and _starts_like_ours(location):
             raise CorruptError(f"{location} is damaged: it is cut short, or its start is changed.")
     elif (location / names.MANIFEST).size() is not None:
-        checkpoint = OwnCheckpoint(location, read_manifest(location))
+        checkpoint = NativeCheckpoint(location, read_manifest(location))
     else:
         checkpoint = None
     checkpoint = checkpoint or interop.open_checkpoint(location, allow_pickle=allow_pickle)

@@ -6,14 +6,14 @@ from typing import Any
 
 from jaxckpt.arrays.boxes import whole
 from jaxckpt.arrays.kinds import is_same_type, number_like
-from jaxckpt.arrays.lazy import LazyArray, Request, read_all
+from jaxckpt.arrays.lazy import LazyArray, Request
 from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.format import origin, values
 from jaxckpt.format.array_file import FilledFile, Tensor
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.format.checksums import checksums_of
 from jaxckpt.format.chunks import ChunkedArray
-from jaxckpt.format.contents import Blob, OwnValue
+from jaxckpt.format.host_values import Blob, PerHostSlot, UnreadHostValues
 from jaxckpt.saving.describe import Description
 from jaxckpt.threads import run_all
 from jaxckpt.tree.flatten import Flat, join, named_leaves
@@ -22,7 +22,7 @@ from jaxckpt.tree.stored import HostValues, Opaque
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class _Summarised(ArraySpec):
-    """A stored array as host 0 tells of it to a host that cannot read it."""
+    """Another host's array, of which host 0 knows only the checksums."""
 
     checksums: list[str]
 
@@ -30,17 +30,15 @@ class _Summarised(ArraySpec):
 def stored_leaves(
     saved: Checkpoint, description: Description, host: int, hosts: int
 ) -> dict[str, Any]:
-    """Under the names that a restore into this state gives them, with only this host's PerHost."""
+    """Under the names that a restore into this state gives them, with only that host's PerHost."""
     old: dict[str, Any] = {}
     for leaf in Flat(saved.tree).leaves:
-        if (
-            leaf.name in description.own
-            and isinstance(leaf.value, HostValues)
-            and len(leaf.value) == hosts
-        ):
-            old.update(named_leaves(leaf.value[host], join(leaf.name, host)))
+        value = leaf.value
+        if leaf.name in description.own and isinstance(value, HostValues) and len(value) == hosts:
+            own = value.with_blobs(host) if isinstance(value, UnreadHostValues) else value[host]
+            old |= _own_leaves({leaf.name: own}, host)
         else:
-            old.update(named_leaves(leaf.value, leaf.name))
+            old.update(named_leaves(value, leaf.name))
     if not origin.is_converted(saved.metadata):
         return old
     new = _new_leaves(description, host)
@@ -57,38 +55,31 @@ def stored_leaves(
     }
 
 
-def summarised(saved: Checkpoint, description: Description, host: int, hosts: int) -> Any:
-    """On host 0: that host's own values as JSON, for `from_summary`."""
-
-    def encode_array(array: LazyArray) -> list[Any]:
-        return ["array", [values.encode_array_type(array), checksums_of([Request(array)])[0]]]
-
-    own = [join(name, host) for name in description.own]
-    leaves = stored_leaves(saved, description, host, hosts).items()
-    return values.encode(
-        {
-            n: leaf
-            for n, leaf in leaves
-            if n in own or n.startswith(tuple(f"{each}/" for each in own))
-        },
-        encode_array,
-    )
-
-
-def from_summary(summary: Any) -> Any:
-    return values.decode(
-        summary, lambda _, body: _Summarised(*values.decode_array_type(body[0]), checksums=body[1])
-    )
-
-
 def changed_in_outline(old: Mapping[str, Any], description: Description, host: int) -> list[str]:
     """All that shows without reading stored arrays. Only host 0 answers for what is common."""
-    new = _new_leaves(description, host)
-    names = new.keys() | old.keys()
-    if host:
-        own = tuple(join(name, host) + "/" for name in description.own)
-        names = {name for name in names if f"{name}/".startswith(own)}
-    return sorted(n for n in names if n not in old or n not in new or not _is_alike(old[n], new[n]))
+    return _changed(old, _new_leaves(description, host), description, host)
+
+
+def summary_of(description: Description, host: int) -> Any:
+    """This host's own values as short JSON."""
+
+    def summarised(array: LazyArray) -> list[Any]:
+        return ["array", [values.encode_array_type(array), checksums_of([Request(array)])[0]]]
+
+    return values.encode(_own_leaves(description.own, host), summarised)
+
+
+def changed_in_summary(
+    saved: Checkpoint, description: Description, summary: Any, host: int, hosts: int
+) -> list[str]:
+    new = values.decode(
+        summary, lambda _, body: _Summarised(*values.decode_array_type(body[0]), checksums=body[1])
+    )
+    return (
+        _changed(stored_leaves(saved, description, host, hosts), new, description, host)
+        if description.own
+        else []
+    )
 
 
 def changed_in_files(
@@ -137,26 +128,45 @@ def _indexed_checksums(array: LazyArray, tensor: Tensor) -> list[str] | None:
 
 
 def _new_leaves(description: Description, host: int) -> dict[str, Any]:
-    new = {
-        name: leaf
-        for name, leaf in named_leaves(description.tree)
-        if not isinstance(leaf, OwnValue)
+    common = named_leaves(description.tree)
+    new = {name: leaf for name, leaf in common if not isinstance(leaf, PerHostSlot)}
+    return new | _own_leaves(description.own, host)
+
+
+def _own_leaves(trees: Mapping[str, Any], host: int) -> dict[str, Any]:
+    """Long bytes and text are arrays here, also where format 1 kept them in its manifest."""
+    leaves = {
+        n: leaf for name, tree in trees.items() for n, leaf in named_leaves(tree, join(name, host))
     }
-    for name, tree in description.own.items():
-        new.update(named_leaves(tree, join(name, host)))
-    return {name: leaf.value if isinstance(leaf, Blob) else leaf for name, leaf in new.items()}
+    blobs = {
+        name: leaf if isinstance(leaf, Blob) else Blob.of(leaf) for name, leaf in leaves.items()
+    }
+    return leaves | {name: blob.array for name, blob in blobs.items() if blob}
+
+
+def _changed(
+    old: Mapping[str, Any], new: Mapping[str, Any], description: Description, host: int
+) -> list[str]:
+    own = tuple(f"{join(name, host)}/" for name in description.own)
+    names = (name for name in new.keys() | old.keys() if not host or f"{name}/".startswith(own))
+    return [n for n in names if n not in old or n not in new or not _is_alike(old[n], new[n])]
 
 
 def _is_alike(before: Any, now: Any) -> bool:
-    if not isinstance(now, LazyArray):
+    if not isinstance(now, ArraySpec):
         if type(before) is not type(now):
             return False
         if type(now) in (float, complex):  # NaN equals NaN, and -0.0 is not 0.0.
             return repr(values.encode(before)) == repr(values.encode(now))
         return isinstance(now, Opaque) or bool(before == now)
-    if isinstance(before, _Summarised):
-        return is_same_type(before, now) and checksums_of([Request(now)]) == [before.checksums]
-    if isinstance(before, LazyArray):
-        return is_same_type(before, now)
-    number = None if now.shape else number_like(before, now)
-    return number is not None and number.tobytes() == read_all([Request(now)])[0].tobytes()
+    if not isinstance(before, LazyArray):  # A number that was restored into an array.
+        number = None if now.shape else number_like(before, now)
+        return number is not None and checksums_of([number]) == [_checksums(now)]
+    # This host's own arrays are compared chunk by chunk.
+    return is_same_type(before, now) and (
+        isinstance(now, LazyArray) or _checksums(before) == _checksums(now)
+    )
+
+
+def _checksums(array: Any) -> list[str]:
+    return array.checksums if isinstance(array, _Summarised) else checksums_of([Request(array)])[0]

@@ -64,7 +64,14 @@ def explain_different_trees(cluster: Cluster, description: Description, other: i
     )
 
 
-def compare_device_axes(description: Description) -> None:
+def compare_copies(cluster: Cluster, description: Description) -> None:
+    """Of what only host 0 or its first device saves."""
+    cluster.together("compare its replicas", lambda: _compare_device_axes(description))
+    if cluster.count > 1:
+        _compare_small_leaves(cluster, description)
+
+
+def _compare_device_axes(description: Description) -> None:
     leaves = [each for each in description.arrays if each.has_device_axis and each.array.nbytes]
     rows = [
         torch_to_numpy(each.value, spec)
@@ -75,7 +82,7 @@ def compare_device_axes(description: Description) -> None:
     report_differences(list(itertools.compress(leaves, rows_differ(rows))), "device")
 
 
-def compare_small_leaves(cluster: Cluster, description: Description) -> None:
+def _compare_small_leaves(cluster: Cluster, description: Description) -> None:
     """Finds keys and data positions that differ between hosts but are not in a `PerHost`."""
     small = [each for each in description.with_reach("local") if each.array.nbytes <= _SMALL_ARRAY]
     small.sort(key=lambda each: (not each.array.key_impl, each.array.nbytes, each.name))

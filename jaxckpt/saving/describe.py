@@ -17,7 +17,7 @@ from jaxckpt.devices.programs import apart_from_the_callers
 from jaxckpt.devices.torch_tensors import TorchArray
 from jaxckpt.devices.transfers import DeviceArray
 from jaxckpt.errors import MismatchError, UnsupportedError
-from jaxckpt.format.contents import Blob, OwnValue
+from jaxckpt.format.host_values import Blob, PerHostSlot
 from jaxckpt.text import shown
 from jaxckpt.tree import pickling
 from jaxckpt.tree.containers import assemble
@@ -26,7 +26,6 @@ from jaxckpt.tree.patterns import Replicated, Subtrees
 from jaxckpt.tree.per_host import PerHost
 from jaxckpt.tree.stored import SCALAR_TYPES, HostValues, Opaque
 
-_SMALLEST_BLOB = 16 << 10
 _ABSTRACT = (jax.ShapeDtypeStruct, jax.core.Tracer)
 
 Reach = Literal["sharded", "replicated", "local", "own"]
@@ -57,6 +56,10 @@ class Description:
     """By name, this host's value of each `PerHost`, as a stored tree."""
     object_arrays: list[LazyArray]
     pickled: bytes | None
+
+    @property
+    def size(self) -> int:
+        return sum(each.array.nbytes for each in self.arrays)
 
     def with_reach(self, reach: Reach) -> list[ArrayLeaf]:
         return [each for each in self.arrays if each.reach == reach]
@@ -130,7 +133,7 @@ class _Walk:
         if isinstance(value, PerHost):
             own = Flat(value.value, join(name, self.viewpoint.host))
             self._own[name] = fold(own.root, self._own_leaf, _stored_branch)
-            return OwnValue(name)
+            return PerHostSlot(name)
         if isinstance(value, HostValues):
             # A state that was loaded without a template is saved again with each host's value.
             parts = (Flat(part, join(name, host)).root for host, part in enumerate(value))
@@ -145,11 +148,8 @@ class _Walk:
 
     def _own_leaf(self, leaf: Leaf) -> Any:
         name, value = leaf.name, leaf.value
-        if type(value) in (bytes, str) and len(value) >= _SMALLEST_BLOB:
-            data = value if type(value) is bytes else value.encode(errors="surrogatepass")
-            return Blob(
-                value, self._array(name, MemoryArray.of(np.frombuffer(data, np.uint8)), is_own=True)
-            )
+        if blob := Blob.of(value):
+            return Blob(blob.tag, self._array(name, blob.array, is_own=True))
         if type(value) in SCALAR_TYPES:
             return value
         if (array := self._array(name, value, is_own=True)) is None:

@@ -34,7 +34,7 @@ class Item(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     writers: Placement
-    is_divisible: bool = True
+    reads_parts: bool = True
     is_on_device: bool = True
     is_gathered: bool = False
 
@@ -141,7 +141,7 @@ def plan_save(items: Sequence[Item], host: int, room: float) -> Plan:
 def plan_one_file(leaves: Sequence[ArrayLeaf]) -> Plan:
     """Each array is one chunk, so that its key is its name."""
     arrays = ((leaf.name, leaf.array.shape, leaf.array.dtype) for leaf in leaves)
-    items = [Item(*each, on_host(0, (1,) * len(each[1])), is_divisible=False) for each in arrays]
+    items = [Item(*each, on_host(0, (1,) * len(each[1])), reads_parts=False) for each in arrays]
     plan = plan_save(items, 0, math.inf)
     tensors = (tensor for file in plan.batches[0].fitting for tensor in file.tensors)
     return plan._replace(batches=[Batch((), (), [ArrayFile.of(tensors)])])
@@ -151,7 +151,7 @@ def _grids(items: Sequence[Item]) -> list[Grid]:
     sharing: dict[str, list[int]] = {}
     grids = []
     for number, item in enumerate(items):
-        largest = LARGEST_CHUNK if item.is_divisible else item.nbytes
+        largest = LARGEST_CHUNK if item.reads_parts else item.nbytes
         grids.append(_grid(item.shape, item.dtype.itemsize, item.writers, largest))
         if item.writers.most_holders > 1:
             sharing.setdefault(item.writers.digest, []).append(number)

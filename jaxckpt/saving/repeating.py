@@ -1,64 +1,103 @@
 """When the newest step is saved again, all hosts compare their chunks with what is there."""
 
 import contextlib
+import dataclasses
 import functools
-from typing import Any
+import logging
+from typing import Any, NamedTuple
 
 from jaxckpt.cluster import Cluster
-from jaxckpt.errors import StorageError
-from jaxckpt.format.manifest import read_manifest
-from jaxckpt.format.opening import OwnCheckpoint
+from jaxckpt.errors import ConflictError, CorruptError, StorageError
+from jaxckpt.format.manifest import Manifest, read_manifest
+from jaxckpt.format.opening import NativeCheckpoint
 from jaxckpt.saving import changes
-from jaxckpt.saving.describe import Description
+from jaxckpt.saving.agreeing import Agreement
 from jaxckpt.saving.filling import filled
 from jaxckpt.saving.plan import Batch, Plan
-from jaxckpt.storage import Location
+from jaxckpt.text import listing
+from jaxckpt.threads import run_all
+
+logger = logging.getLogger("jaxckpt")
 
 
-def changed_leaves(
-    cluster: Cluster,
-    folder: Location,
-    token: str,
-    description: Description,
-    plan: Plan,
-    *,
-    all_can_read: bool,
-    batch_size: int,
-) -> list[str]:
-    """The leaves whose values are not those of the step with that token."""
-    host, hosts = cluster.index, cluster.count
-    with contextlib.ExitStack() as cleanup:
-        saved: list[OwnCheckpoint] = []
-        old: dict[str, Any] = {}
+class Verdict(NamedTuple):
+    must_write: bool
+    manifest: Manifest | None
+    """On host 0, the one to commit."""
 
-        def open_step() -> None:
-            if host == 0 or all_can_read:
-                manifest = read_manifest(folder)
-                if manifest.token != token:
-                    raise StorageError(f"This host still sees an earlier save in {folder}.")
-                saved.append(cleanup.enter_context(OwnCheckpoint(folder, manifest)))
-                old.update(changes.stored_leaves(saved[0], description, host, hosts))
 
-        def summarise(_: Any) -> list[Any]:
-            blind = range(1, hosts) if description.own and not all_can_read else ()
-            return [changes.summarised(saved[0], description, each, hosts) for each in blind]
-
-        def compare(batch: Batch) -> list[str]:
-            fitting, overflow = filled(batch, description)
-            return changes.changed_in_files(old, description, fitting + overflow, batch_size)
-
-        if (summaries := cluster.together("open the saved step", open_step, summarise)) and host:
-            old.update(changes.from_summary(summaries[host - 1]))
-        changed = cluster.together(
-            "compare with the saved step",
-            lambda: changes.changed_in_outline(old, description, host),
-            _joined,
+def judge_repeat(
+    cluster: Cluster, agreement: Agreement, plan: Plan, *, all_can_read: bool, batch_size: int
+) -> Verdict:
+    """Raises a `ConflictError` for other values, unless they are to overwrite the step."""
+    new, old, overwrites = agreement.manifest, agreement.existing, agreement.wishes.overwrites
+    try:
+        changed = _changed_leaves(cluster, agreement, plan, all_can_read, batch_size)
+        must_write = overwrites and agreement.description.pickled is not None
+    except CorruptError as error:
+        logger.warning("Step %s is damaged, so it is written again. %s", agreement.step, error)
+        changed, must_write = [], True
+    if changed and not overwrites:
+        raise ConflictError(
+            f"{agreement.attempt.folder} is already saved, with other values for "
+            f"{listing(changed)}. To replace it, pass overwrite=True."
         )
+    if changed or new is None or old is None:
+        return Verdict(must_write or bool(changed), new)
+    labels: dict[str, Any] = {
+        "metrics": old.metrics | new.metrics,
+        "metadata": old.metadata | new.metadata,
+    }
+    return Verdict(
+        must_write,
+        dataclasses.replace(
+            new if must_write else old, step=new.step, best=new.best or old.best, **labels
+        ),
+    )
+
+
+def _changed_leaves(
+    cluster: Cluster, agreement: Agreement, plan: Plan, all_can_read: bool, batch_size: int
+) -> list[str]:
+    folder, description = agreement.attempt.folder, agreement.description
+    host, hosts = cluster.index, cluster.count
+    saved: Any = None
+    old: dict[str, Any] = {}
+
+    def compare_outline() -> Any:
+        """A host that cannot read the step has host 0 compare its own values."""
+        nonlocal saved
+        if host and not all_can_read:
+            return {"summary": changes.summary_of(description, host)}
+        manifest = agreement.existing or read_manifest(folder)
+        if manifest.token != agreement.repeats:
+            raise StorageError(f"This host still sees an earlier save in {folder}.")
+        if host == 0 and (lost := manifest.payload - {each.name for each in folder.entries()}):
+            raise CorruptError(f"{folder / min(lost)} is gone.")
+        saved = cleanup.enter_context(NativeCheckpoint(folder, manifest))
+        old.update(changes.stored_leaves(saved, description, host, hosts))
+        return changes.changed_in_outline(old, description, host)
+
+    def judge_outlines(reports: list[Any]) -> list[str]:
+        def names(other: int) -> Any:
+            if not isinstance(report := reports[other], dict):
+                return report
+            return changes.changed_in_summary(saved, description, report["summary"], other, hosts)
+
+        return _joined(run_all(names, range(hosts), folder.requests_at_once))
+
+    def compare_values(batch: Batch) -> list[str]:
+        fitting, overflow = filled(batch, description)
+        return changes.changed_in_files(old, description, fitting + overflow, batch_size)
+
+    with contextlib.ExitStack() as cleanup:
+        changed = [cluster.together("compare with the saved step", compare_outline, judge_outlines)]
         for batch in plan.batches:
-            changed += cluster.together(
-                "compare values with the saved step", functools.partial(compare, batch), _joined
+            comparing = functools.partial(compare_values, batch)
+            changed.append(
+                cluster.together("compare values with the saved step", comparing, _joined)
             )
-    return sorted(set(changed))
+    return _joined(changed)
 
 
 def _joined(reports: list[list[str]]) -> list[str]:

@@ -1,116 +1,99 @@
 """Finds which hosts may write each array: those that reach the folder, if their copies agree."""
 
-import contextlib
-import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from jaxckpt.arrays.boxes import Box
 from jaxckpt.arrays.placement import Placement, on_first_holders, on_host
 from jaxckpt.cluster import Cluster
 from jaxckpt.devices.replicas import shard_digests
-from jaxckpt.errors import CheckpointError, UnsupportedError
-from jaxckpt.format import names
-from jaxckpt.format.attempt import LAG_SECS, Attempt
+from jaxckpt.errors import UnsupportedError
+from jaxckpt.format.attempt import LAG_SECS
 from jaxckpt.format.checksums import checksum
-from jaxckpt.format.grid import Grid
+from jaxckpt.saving.agreeing import Agreement
 from jaxckpt.saving.checks import report_differences
-from jaxckpt.saving.describe import ArrayLeaf, Description
+from jaxckpt.saving.describe import ArrayLeaf
 from jaxckpt.saving.plan import fewer_writers
-from jaxckpt.storage import Location
-from jaxckpt.storage.base import temporary_name
+from jaxckpt.saving.probe import why_not_shared
 from jaxckpt.text import listing
 
 _SHORT_LAG_SECS = 1.0
 """Where host 0 can do without the others."""
 
 
+class Writers(NamedTuple):
+    placements: Sequence[Placement]
+    """For each array."""
+    all_reach_the_folder: bool
+    """If not, only host 0 touches it."""
+
+
 class Sharing:
+    """Remembers what the probe found."""
+
     def __init__(self, cluster: Cluster, gather: bool) -> None:
-        self.all_can_write: bool | None = None
-        """None until a save has needed to know."""
         self._cluster = cluster
         self._gather = gather
+        self._is_shared: bool | None = None
         self._reported: set[str] = set()
 
-    def writers(
-        self, description: Description, attempt: Attempt, copies_match: bool
-    ) -> list[Placement]:
-        """For each array. `copies_match` says that all hosts see the same replicated arrays."""
-        leaves, shared = description.arrays, {}
+    def writers(self, agreement: Agreement) -> Writers:
+        leaves, shared = agreement.description.arrays, {}
         if self._cluster.count > 1 and not self._gather:
-            shared = self._shared(description, attempt, ("sharded", "replicated" * copies_match))
-        return [shared.get(number) or self._alone(leaf) for number, leaf in enumerate(leaves)]
+            shared = self._shared(agreement)
+        placements = [shared.get(number) or self._alone(leaf) for number, leaf in enumerate(leaves)]
+        return Writers(placements, bool(self._is_shared))
+
+    def probe_again(self) -> None:
+        """On all hosts, after a failed write: one of them may have lost the folder."""
+        self._is_shared = None
 
     def _alone(self, leaf: ArrayLeaf) -> Placement:
         if leaf.reach == "local":
             return leaf.placement
-        shards = (1,) * len(leaf.array.shape) if leaf.reach == "sharded" else leaf.placement.shards
-        return on_host(self._cluster.index if leaf.reach == "own" else 0, shards)
+        if leaf.reach != "sharded":
+            return on_host(self._cluster.index if leaf.reach == "own" else 0, leaf.placement.shards)
+        if 0 not in leaf.placement.hosts:
+            raise UnsupportedError(
+                f"gather=True cannot bring {listing([leaf.name])} to host 0, which has no device "
+                "in its mesh. Use a folder that all hosts share, without gather=True."
+            )
+        return on_host(0, (1,) * len(leaf.array.shape))
 
-    def _shared(
-        self, description: Description, attempt: Attempt, reaches: Sequence[str]
-    ) -> dict[int, Placement]:
+    def _shared(self, agreement: Agreement) -> dict[int, Placement]:
+        description = agreement.description
+        reaches = ("sharded", "replicated") if agreement.copies_match else ("sharded",)
         leaves = {n: leaf for n, leaf in enumerate(description.arrays) if leaf.reach in reaches}
         writers = fewer_writers(leaves)
         copied = {n: leaves[n] for n, placement in writers.items() if placement.most_holders > 1}
         sharded = [leaf.name for leaf in description.with_reach("sharded")]
-        if (sharded and not self.all_can_write) or (
-            self.all_can_write is None and (copied or description.own)
+        if not self._is_shared and (
+            sharded or (self._is_shared is None and (copied or description.own))
         ):
-            self._probe(attempt, sharded)
-        if not self.all_can_write:
+            patience = min(LAG_SECS if sharded else _SHORT_LAG_SECS, self._cluster.timeout_secs / 2)
+            trouble = why_not_shared(self._cluster, agreement.attempt, patience)
+            if trouble and sharded:
+                raise UnsupportedError(
+                    f"Arrays are sharded across hosts ({listing(sharded, 3)}), but {trouble} Use a "
+                    "folder that all hosts share, or pass gather=True."
+                )
+            self._is_shared = not trouble
+        if not self._is_shared:
             return {}
-        for number in self._differing(copied):
-            writers[number] = on_first_holders(writers[number], 1)
-        return writers
-
-    def _probe(self, attempt: Attempt, sharded: list[str]) -> None:
-        cluster, marker = self._cluster, attempt.folder / names.probe_file(attempt.token)
-        patience = min(LAG_SECS if sharded else _SHORT_LAG_SECS, cluster.timeout_secs / 2)
-
-        def mark() -> None:
-            attempt.begin()
-            marker.write([b"\n"], 1)
-
-        def judge(troubles: list[str | None]) -> bool:
-            with contextlib.suppress(CheckpointError):
-                marker.delete()
-            for host, trouble in enumerate(troubles):
-                if trouble and sharded:
-                    raise UnsupportedError(
-                        f"Arrays are sharded across hosts ({listing(sharded, 3)}), but host {host} "
-                        f"cannot write to host 0's folder. {trouble} Use a folder that all hosts "
-                        "share, or pass gather=True."
-                    )
-            return not any(troubles)
-
-        cluster.from_host_0("mark the folder", mark)
-        self.all_can_write = cluster.together(
-            "try the folder", lambda: _trouble(marker, patience) if cluster.index else None, judge
-        )
+        return writers | {n: on_first_holders(writers[n], 1) for n in self._differing(copied)}
 
     def _differing(self, leaves: dict[int, ArrayLeaf]) -> list[int]:
         """At every save: pieces of copies that have drifted apart would add up to none of them."""
-        digests: dict[int, dict[int, str]] = {}
-
-        def digest_all() -> None:
-            found = shard_digests([leaf.value for leaf in leaves.values()])
-            for number, shards in zip(leaves, found, strict=True):
-                grid = Grid(
-                    leaves[number].array.shape,
-                    leaves[number].placement,
-                    (1,) * leaves[number].value.ndim,
-                    0,
-                )
-                digests[number] = {next(grid.chunks_in(box)): each for box, each in shards.items()}
+        digests: list[dict[Box, str]] = []
 
         def disputed(group_of: Callable[[int], str]) -> list[str]:
             def report() -> dict[str, str]:
-                if not digests:
-                    digest_all()
+                digests[:] = digests or shard_digests([leaf.value for leaf in leaves.values()])
                 joined: dict[str, list[str]] = {}
-                for number, shards in digests.items():
-                    for shard, digest in shards.items():
-                        joined.setdefault(f"{group_of(number)} {shard}", []).append(digest)
+                for number, shards in zip(leaves, digests, strict=True):
+                    for box, digest in shards.items():
+                        place = [start // (stop - start) for start, stop in box]
+                        joined.setdefault(f"{group_of(number)} {place}", []).append(digest)
                 return {key: checksum("".join(each).encode()) for key, each in joined.items()}
 
             def judge(reports: list[dict[str, str]]) -> list[str]:
@@ -131,21 +114,3 @@ class Sharing:
             self._reported.update(leaf.name for leaf in new)
             report_differences(new, "host")
         return numbers
-
-
-def _trouble(marker: Location, patience: float) -> str | None:
-    """Why this host cannot write beside host 0's marker; None if it can."""
-    folder, deadline = marker.parent, time.monotonic() + patience
-    try:
-        while marker.size() is None:
-            if time.monotonic() > deadline:
-                return f"It does not see what host 0 writes to {folder.parent}."
-            time.sleep(0.1)
-            folder.parent.entries()  # Listing refreshes what NFS has cached.
-            folder.entries()
-        probe = folder / temporary_name()
-        probe.write([b"\n"], 1)
-        probe.delete()
-    except CheckpointError as error:
-        return str(error)
-    return None

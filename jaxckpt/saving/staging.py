@@ -55,8 +55,8 @@ class Stager:
     def __init__(self, staging: Staging) -> None:
         self._staging = staging
         self._spare: list[Bytes] = []
-        self._room: dict[Any, int] | None = None
-        """On each device, what was seen to be free beside a step. None before the first save."""
+        self._room: dict[Any, tuple[float, int]] | None = None
+        """On each device: what is free beside a step, and our last copy. None before any save."""
 
     def stage(
         self, fitting: list[FilledFile], overflow: list[FilledFile], *, is_gathered: bool
@@ -87,9 +87,12 @@ class Stager:
             return False
         needed = transfers.device_bytes(filter(_can_stay_on_devices, _contents(files)))
         for device in needed:
-            # The best so far, as later peaks include our own copy.
-            self._room[device] = max(self._room.get(device, 0), transfers.room_on(device))
-        return all(size <= self._room[device] for device, size in needed.items())
+            # The peak may include our last copy, but it never shows more room than it did before.
+            free, copied = self._room.get(device, (math.inf, 0))
+            self._room[device] = min(free, transfers.room_on(device) + copied), copied
+        if fits := all(size <= self._room[device][0] for device, size in needed.items()):
+            self._room |= {device: (self._room[device][0], size) for device, size in needed.items()}
+        return fits
 
     def _in_buffer(self, files: list[FilledFile]) -> tuple[list[FilledFile], list[Bytes]]:
         """Copies what is in host memory. Each copy sits in its page as it will in its file."""

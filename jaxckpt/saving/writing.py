@@ -11,12 +11,14 @@ from jaxckpt.arrays.lazy import Request
 from jaxckpt.arrays.streaming import Progress
 from jaxckpt.buffers import MIB
 from jaxckpt.cluster.pipe import Pipe
-from jaxckpt.errors import CheckpointError, HostError
+from jaxckpt.errors import CheckpointError, HostError, UnsupportedError
 from jaxckpt.format import names, values
 from jaxckpt.format.array_file import FilledFile
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.index import WrittenFile, encode_index
 from jaxckpt.gc_pause import collection_paused
+from jaxckpt.limits import MAX_FORWARDED_BYTES
+from jaxckpt.saving.describe import Description
 from jaxckpt.storage import Chunks, Location, NewFile
 from jaxckpt.threads import IO_THREADS, run_all, threads_within
 
@@ -68,16 +70,14 @@ class HostWriter(NamedTuple):
         self, files: Sequence[WrittenFile], own: Any, *, is_alone: bool
     ) -> dict[str, Any]:
         """Returns the host's entry in the manifest, which holds the index if that is short."""
-        with collection_paused():
-            index = encode_index(files, own)
-        entry = {"files": len(files), "bytes": sum(file.size for file in files), "index": index}
-        if is_alone or len(text := values.text_of(index)) <= _LONGEST_INLINE_INDEX:
+        entry = manifest_entry(files, own)
+        if is_alone or len(text := values.text_of(entry["index"])) <= _LONGEST_INLINE_INDEX:
             return entry
         name = names.index_file(self.token, self.host)
         record = self.write_bytes(
             name, values.within_limits(text, f"The index of host {self.host}")
         )
-        return entry | {"bytes": sum(file.size for file in files) + len(text), "index": record}
+        return entry | {"bytes": entry["bytes"] + len(text), "index": record}
 
     def write_bytes(self, name: str, data: bytes) -> list[Any]:
         self.sink([NewFile(name, len(data), [data])], None)
@@ -87,6 +87,25 @@ class HostWriter(NamedTuple):
         """Whether arrays that only come whole allow no more than one file at a time."""
         unread = (each for file in files for each in file.contents if isinstance(each, Request))
         return any(not each.array.reads_parts and each.nbytes > self.batch_size for each in unread)
+
+
+def manifest_entry(files: Sequence[WrittenFile], own: Any) -> dict[str, Any]:
+    with collection_paused():
+        index = encode_index(files, own)
+    return {"files": len(files), "bytes": sum(file.size for file in files), "index": index}
+
+
+def forwarded_size(description: Description, own: Any) -> int:
+    """Of this host's `PerHost` values, whose JSON is `own`. It raises past the limit."""
+    size = len(values.text_of(own)) + sum(
+        each.array.nbytes for each in description.with_reach("own")
+    )
+    if size > MAX_FORWARDED_BYTES:
+        raise UnsupportedError(
+            f"The PerHost values take over {MAX_FORWARDED_BYTES >> 20} MiB on a host that does not "
+            "write to the folder. Use a folder that all hosts share, without gather=True."
+        )
+    return size
 
 
 def forwarding(pipe: Pipe) -> Sink:

@@ -33,10 +33,10 @@ class CountingMessages:
         arrival.wait(60 if wait_secs > 0 else 0)  # A slow machine must not add to the count.
         return self.values.get(key)
 
-    def names_in(self, folder):
+    def values_in(self, folder):
         with self._lock:
             self.count += 1
-            return {key.rpartition("/")[2] for key in self.values if key.startswith(folder)}
+            return {k.rpartition("/")[2]: v for k, v in self.values.items() if k.startswith(folder)}
 
     def delete(self, folder):
         with self._lock:

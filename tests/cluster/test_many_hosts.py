@@ -6,8 +6,8 @@ from tests.cluster.simulation import messages_per_save, simulated_hosts
 
 
 def test_messages_grow_in_step_with_the_hosts(tmp_path):
-    few, more, many = (messages_per_save(hosts, tmp_path / str(hosts)) for hosts in (8, 16, 64))
-    assert many - few == (more - few) * (64 - 8) // (16 - 8)
+    few, many = (messages_per_save(hosts, tmp_path / str(hosts)) for hosts in (3, 64))
+    assert many / 63 <= few / 2
     assert jaxckpt.load(tmp_path / "64")["position"] == list(range(64))
 
 

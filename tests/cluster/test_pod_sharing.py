@@ -6,6 +6,7 @@ import functools
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -82,6 +83,20 @@ def on_hosts_that_share(host, folder):
     check(saved(Path(folder, "halves"), shard(wide, None, "device")), 1, [1 / 3] * 3, wide)
     saved(Path(folder, f"disk of host {host}"), state)
     check(Path(folder, "disk of host 0"), 1, [1, 0, 0])
+
+    # A worker that sees host 0's files, but whose own go elsewhere, as under an overlay mount.
+    with mock.patch.object(LocalLocation, "write") if host == 1 else contextlib.nullcontext():
+        check(saved(Path(folder, "overlay"), state), 1, [1, 0, 0])
+    # Hosts need not be given the same options.
+    check(saved(Path(folder, "unlike"), state, host_memory=[None, 1, MIB][host]), 1, [1 / 3] * 3)
+
+    later_hosts = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[2:], "x"), jax.P("x"))
+    stage = jax.make_array_from_callback((8,), later_hosts, np.arange(8).__getitem__, dtype="i4")
+    assert jaxckpt.load(saved(Path(folder, "stage"), stage)).tolist() == list(range(8))
+    restored = Checkpointer(Path(folder, "stage")).restore(stage).state
+    assert_holds(restored, np.arange(8, dtype="i4"))
+    with pytest.raises(jaxckpt.UnsupportedError, match="no device in its mesh"):
+        saved(Path(folder, "gathered stage"), stage, gather=True)
 
     def refuse(place, *arguments):
         raise StorageError(f"Cannot write {place}: Read-only file system.")
@@ -190,7 +205,10 @@ def on_hosts_with_large_values(host, folder):
             state = {"own": PerHost(value(kind, 64 * MIB))}
             rise, _ = peak_rise(functools.partial(saved, place(kind), state))
             assert rise < 1.5 * 64, (is_shared, kind, rise)
-            restored = Checkpointer(place(kind)).restore(state).state["own"].value
+            with Checkpointer(place(kind)) as checkpointer:
+                restored = checkpointer.restore(state).state["own"].value
+                rise, _ = peak_rise(functools.partial(checkpointer.save, 1, state))
+                assert rise < 1.5 * 64, ("again", is_shared, kind, rise)
             assert type(restored) is type(state["own"].value)
             assert bytes(restored) == bytes(state["own"].value)
             state = {"own": PerHost(value(kind, 129 * MIB))}
@@ -200,6 +218,11 @@ def on_hosts_with_large_values(host, folder):
                 else pytest.raises(jaxckpt.UnsupportedError, match="128 MiB")
             ):
                 saved(place(f"huge {kind}"), state)
+    with pytest.raises(jaxckpt.UnsupportedError, match="128 MiB"):
+        saved(place("many"), PerHost([bytes(10_000)] * 10_100))
+    with Checkpointer(place("pickle"), allow_pickle=True) as checkpointer:
+        checkpointer.save(1, {"f": functools.partial(np.negative, np.ones(2))})
+        assert checkpointer.restore().state["f"]().tolist() == [-1, -1]
     assert_all_agree(None)
     if host == 0:
         for file in Path(folder).rglob("*.safetensors"):

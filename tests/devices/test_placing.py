@@ -191,6 +191,11 @@ def test_arrays_go_to_the_devices_while_later_ones_are_still_read(tmp_path, monk
     assert_same(jaxckpt.load(tmp_path, state), state)
 
 
+def uncommitted_on(device, values):
+    with jax.default_device(device):
+        return jnp.asarray(values)
+
+
 def is_key(array):
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
@@ -277,7 +282,7 @@ def test_an_array_that_is_larger_than_host_memory_arrives_whole(tmp_path, dtype,
     )
     jaxckpt.save(tmp_path, values)
     like = {
-        "uncommitted": lambda: jnp.asarray(values),
+        "uncommitted": lambda: uncommitted_on(jax.devices()[1], values),
         "sharded": lambda: on(mesh_of(), values, None, "a"),
         "replicated": lambda: on(mesh_of(), values),
         "pmap": lambda: on(mesh_of(), np.stack([values] * 4), ("a", "b")),

@@ -55,7 +55,7 @@ def test_a_pod_resumes_exactly_and_another_topology_goes_on_from_its_state(tmp_p
     env = jobs.quick_compiles(tmp_path / "compiled")
     whole, killed, moved = tmp_path / "whole", tmp_path / "killed", tmp_path / "moved"
     jobs.run_pod(MODULE, [*SMALL, f"--checkpoint_dir={whole}"], env)
-    assert list(whole.glob("step_*/sharded-*"))
+    assert list(whole.glob("step_*/arrays-*-0001-*"))
     assert losses(whole)[-1] < losses(whole)[0] - 0.5
 
     interrupt_pod(killed, env, signal.SIGKILL)

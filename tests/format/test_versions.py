@@ -1,4 +1,4 @@
-"""The checkpoints in version_*/ were written by the first code of that version. Never regenerate them."""
+"""Each folder version_*/ was written by the first code of its format. Never regenerate them."""
 
 import argparse
 import fractions

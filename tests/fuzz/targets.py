@@ -20,7 +20,7 @@ from jaxckpt.arrays.lazy import LazyArray, Request
 from jaxckpt.arrays.lazy import read as read_lazily
 from jaxckpt.errors import CheckpointError
 from jaxckpt.format import manifest
-from jaxckpt.format.opening import OwnCheckpoint
+from jaxckpt.format.opening import NativeCheckpoint
 from jaxckpt.storage import locate
 from tests.interop import examples
 from tests.interop.reading import CORPUS, SAMPLES, leaves
@@ -150,7 +150,7 @@ def _manifest(data, scratch):
         _write_our_step(scratch / "step")
     (scratch / "step/manifest.json").write_bytes(manifest.seal(data))
     parsed = manifest.loads(manifest.seal(data), "the manifest")
-    _read_all(OwnCheckpoint(locate(scratch / "step"), parsed))
+    _read_all(NativeCheckpoint(locate(scratch / "step"), parsed))
 
 
 def _manifest_seeds():

@@ -26,7 +26,9 @@ def preempted(tmp_path_factory, env):
 def test_a_preempted_pod_resumes_exactly_and_gathering_changes_nothing(preempted, tmp_path, env):
     jobs.run_pod(TOY, [f"--checkpoint_dir={tmp_path}", *FLAGS, "--gather"], env)
     jobs.assert_same_state(preempted[0], tmp_path)
-    assert list(preempted[0].glob("*/sharded-*")) and not list(tmp_path.glob("*/sharded-*"))
+    assert list(preempted[0].glob("*/arrays-*-0001-*")) and not list(
+        tmp_path.glob("*/arrays-*-0001-*")
+    )
 
 
 def test_only_host_0_logs(preempted):

@@ -9,7 +9,7 @@ from jaxckpt.arrays.boxes import Box, box_shape
 from jaxckpt.format.checksums import LARGEST_BLOCK
 
 
-class Span(NamedTuple):
+class BlockRun(NamedTuple):
     """Whole blocks of a chunk that one read takes."""
 
     start: int
@@ -20,7 +20,7 @@ class Span(NamedTuple):
     """Where they go in the one box that wants them, if they all go there as they are."""
 
 
-def spans_for(chunk: Box, itemsize: int, block: int, wanted: Sequence[Box]) -> list[Span]:
+def block_runs(chunk: Box, itemsize: int, block: int, wanted: Sequence[Box]) -> list[BlockRun]:
     size = boxes.volume(chunk) * itemsize
     boxes_of: dict[int, list[int]] = {}
     runs: dict[int, tuple[int, int, int]] = {}
@@ -33,21 +33,21 @@ def spans_for(chunk: Box, itemsize: int, block: int, wanted: Sequence[Box]) -> l
             start = _offset(common, chunk) * itemsize
             stop = start + boxes.volume(common) * itemsize
             runs[number] = start, stop, _offset(common, box) * itemsize - start
-    spans: list[Span] = []
+    found: list[BlockRun] = []
     for each, numbers in sorted(boxes_of.items()):
         start, stop = each * block, min(size, (each + 1) * block)
         first, last, shift = runs.get(numbers[0], (0, 0, 0))
         place = start + shift if len(numbers) == 1 and first <= start and stop <= last else None
         if (
-            spans
-            and (spans[-1].stop, spans[-1].wanted_by) == (start, numbers)
-            and (spans[-1].place is None) == (place is None)
-            and stop - spans[-1].start <= LARGEST_BLOCK
+            found
+            and (found[-1].stop, found[-1].wanted_by) == (start, numbers)
+            and (found[-1].place is None) == (place is None)
+            and stop - found[-1].start <= LARGEST_BLOCK
         ):
-            spans[-1] = spans[-1]._replace(stop=stop)
+            found[-1] = found[-1]._replace(stop=stop)
         else:
-            spans.append(Span(start, stop, numbers, place))
-    return spans
+            found.append(BlockRun(start, stop, numbers, place))
+    return found
 
 
 def _blocks_under(box: Box, chunk: Box, itemsize: int, block: int) -> set[int]:

@@ -1,0 +1,88 @@
+"""A save's first round: the hosts compare what they were given, and host 0 admits the step."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jaxckpt.cluster import Cluster
+from jaxckpt.format import names
+from jaxckpt.format.attempt import Attempt
+from jaxckpt.format.manifest import Manifest
+from jaxckpt.saving import checks
+from jaxckpt.saving.describe import Description
+from jaxckpt.saving.destinations import Destination
+from jaxckpt.saving.labels import Labels
+
+
+class Wishes(NamedTuple):
+    """Each holds for all hosts if it holds for any, so that all take the same steps."""
+
+    overwrites: bool = False
+    is_signalled: bool = False
+    is_capped: bool = False
+
+
+class Agreement(NamedTuple):
+    """A save that all hosts can make."""
+
+    step: int | None
+    description: Description
+    attempt: Attempt
+    wishes: Wishes
+    copies_match: bool
+    """All hosts see the same arrays as replicated, so they can share the writing."""
+    repeats: str | None
+    """The token of the step, if it is already there."""
+    manifest: Manifest | None
+    """On host 0, with only its labels so far."""
+    existing: Manifest | None
+    """On host 0, that of the step if it is already there."""
+
+
+def agree(
+    cluster: Cluster,
+    destination: Destination,
+    describe: Callable[[], tuple[int | None, Description]],
+    label: Callable[[bool], Labels],
+    wishes: Wishes,
+) -> Agreement:
+    """Raises on all hosts if any cannot save. `label` is told whether any got a signal."""
+    step, description, manifest, existing = None, None, None, None
+
+    def report() -> list[Any]:
+        nonlocal step, description
+        step, description = describe()
+        return [
+            step,
+            wishes,
+            *(checks.fingerprints(description) if cluster.count > 1 else ("", "")),
+        ]
+
+    def admit(reports: list[Any]) -> list[Any]:
+        nonlocal manifest, existing
+        assert description is not None
+        steps, all_wishes, outlines, copies = zip(*reports, strict=True)
+        checks.check_together(steps, description)
+        joined = Wishes(*map(any, zip(*all_wishes, strict=True)))
+        follows, existing = destination.admit(step)
+        labels = label(joined.is_signalled)._asdict()
+        manifest = Manifest(
+            token=names.new_token(), follows=follows, step=step, saved_at=time.time(), **labels
+        )
+        odd_host = next((host for host, each in enumerate(outlines) if each != outlines[0]), 0)
+        return [
+            odd_host,
+            manifest.token,
+            joined,
+            len(set(copies)) == 1,
+            existing and existing.token,
+        ]
+
+    odd_host, token, joined, copies_match, repeats = cluster.together("save", report, admit)
+    assert description is not None
+    if odd_host:
+        checks.explain_different_trees(cluster, description, odd_host)
+    attempt = Attempt(destination.location_of(step), token)
+    return Agreement(
+        step, description, attempt, Wishes(*joined), copies_match, repeats, manifest, existing
+    )
