@@ -42,11 +42,6 @@ class LazyArray(ArraySpec, ABC):
         """Whether a run of rows costs less to read than the whole."""
         return True
 
-    @property
-    def stored_shards(self) -> tuple[int, ...]:
-        """Into how many parts each axis was divided when the array was saved."""
-        return (1,) * len(self.shape)
-
     def read_cost(self, wanted: Iterable[Box]) -> int:
         """How many bytes reading those boxes fetches."""
         return self.nbytes

@@ -36,26 +36,18 @@ def gathered(array: jax.Array) -> jax.Array:
             array = jax.device_put(array, sharding.with_memory_kind("device"))
         if programs.carrier_of(array.dtype) != array.dtype:
             array = programs.as_carrier(array)
-    return resharded(array, array.shape, jax.NamedSharding(sharding.mesh, jax.P()))
+        source = without_explicit_axes(array.sharding)
+        whole = _replicator(source.mesh)(as_sharded(array, source))
+    return as_sharded(jax.block_until_ready(whole), jax.NamedSharding(sharding.mesh, jax.P()))
 
 
-def resharded(array: jax.Array, shape: tuple[int, ...], sharding: Any) -> jax.Array:
-    """The first `shape` of a carrier, under another sharding of the same devices."""
-    source: Any = array.sharding
-    with programs.apart_from_the_callers():
-        moved = _mover(shape, _left_to_xla(sharding))(as_sharded(array, _left_to_xla(source)))
-    return as_sharded(jax.block_until_ready(moved), sharding)
+@functools.lru_cache(maxsize=64)
+def _replicator(mesh: Any) -> Any:
+    return jax.jit(lambda array: array, out_shardings=jax.NamedSharding(mesh, jax.P()))
 
 
-@functools.lru_cache(maxsize=1024)
-def _mover(shape: tuple[int, ...], sharding: jax.NamedSharding) -> Any:
-    return jax.jit(
-        lambda array: jax.lax.slice(array, (0,) * len(shape), shape), out_shardings=sharding
-    )
-
-
-def _left_to_xla(sharding: Any) -> jax.NamedSharding:
-    """The same sharding with no explicit axes, between which JAX refuses to move by itself."""
+def without_explicit_axes(sharding: Any) -> jax.NamedSharding:
+    """The same sharding, but one from which JAX agrees to move an array by itself."""
     mesh = jax.sharding.Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
     return jax.NamedSharding(mesh, jax.P(*sharding.spec))
 

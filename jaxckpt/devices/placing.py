@@ -17,7 +17,7 @@ from jaxckpt.arrays.spec import ArrayKind
 from jaxckpt.arrays.streaming import in_parts
 from jaxckpt.buffers import Array
 from jaxckpt.devices import collectives, internals, programs, shardings
-from jaxckpt.devices.exchange import Detour
+from jaxckpt.devices.exchange import Detour, exchanged
 from jaxckpt.devices.targets import Target
 
 
@@ -50,7 +50,7 @@ class Assembly:
 
     def _as_the_target_asks(self, array: Any, target: Target) -> Any:
         if self._detour:
-            array = collectives.resharded(array, self._array.shape, target.sharding)
+            array = exchanged(array, self._detour, target.sharding)
             if array.dtype != target.dtype:
                 with programs.apart_from_the_callers():
                     array = programs.from_carrier(array, target.dtype)
@@ -73,6 +73,12 @@ class Assembly:
     def _sharding(self) -> Any:
         return self._detour.sharding if self._detour else self._target.sharding
 
+    def _stored(self, at: Box) -> Box:
+        """The part of the stored array that a shard of the placed one holds."""
+        if self._detour:
+            return self._detour.stored(at)
+        return at[1:] if self._target.copies else at
+
     def _from_host(self, held: dict[Box | None, Array]) -> Any:
         target = self._target
         if target.sharding is not None:
@@ -90,7 +96,7 @@ class Assembly:
 
     def _shard(self, held: dict[Box | None, Array], dtype: np.dtype[Any], index: Any) -> Array:
         at = boxes.from_slices(index, self._shape)
-        box = at[1:] if self._target.copies else at
+        box = self._stored(at)
         if None in held:
             values = held[None][box_index(box)]
         elif (values := held.get(box)) is None:  # type: ignore[assignment]
@@ -127,14 +133,14 @@ class AssemblyInParts(Assembly):
         )
         with programs.apart_from_the_callers(self._target.device):
             for device, at in devices.items():
-                front, shard = at[: len(at) - len(box)], at[len(at) - len(box) :]
+                front, shard = at[: len(at) - len(box)], self._stored(at)
                 if (common := boxes.overlap(shard, box)) is not None:
                     sent.append(
                         jax.device_put(
                             _repeated(values[box_index(common, box)], front + common), device
                         )
                     )
-                    starts = [start for start, _ in boxes.relative(front + common, at)]
+                    starts = [start for start, _ in boxes.relative(front + common, front + shard)]
                     self._held[device] = programs.pasted(self._blank(device, at), sent[-1], starts)
             self._left -= 1
             if not self._left:
@@ -166,7 +172,10 @@ def _wanted(
     """The parts of a stored array that this host's devices need. None is all of it."""
     if copies or sharding.is_fully_replicated or 0 in shape:
         return [None]
-    held = shardings.local_boxes(*(detour or (sharding, shape))).values()
+    if detour:
+        held = [*map(detour.stored, shardings.local_boxes(detour.sharding, detour.shape).values())]
+    else:
+        held = [*shardings.local_boxes(sharding, shape).values()]
     return list(filter(None, {boxes.overlap(box, whole(shape)): None for box in held}))
 
 

@@ -40,10 +40,6 @@ class ChunkedArray(LazyArray):
     def origin(self) -> Hashable:
         return self.payload
 
-    @property
-    def stored_shards(self) -> tuple[int, ...]:
-        return self.grid.placement.shards
-
     def read_cost(self, wanted: Iterable[Box]) -> int:
         return _cost(self.grid, self.dtype.itemsize, tuple(wanted))
 

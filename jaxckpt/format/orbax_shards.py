@@ -42,10 +42,6 @@ class OrbaxShardsArray(LazyArray):
     def origin(self) -> Hashable:
         return self.payload, self.folder
 
-    @property
-    def stored_shards(self) -> tuple[int, ...]:
-        return self.grid.cuts
-
     def read_cost(self, wanted: Iterable[Box]) -> int:
         return len(self._chunks_in(wanted)) * self.nbytes // len(self.checksums)
 

@@ -27,10 +27,6 @@ class _CastArray(LazyArray):
     def reads_parts(self) -> bool:
         return self.inner.reads_parts
 
-    @property
-    def stored_shards(self) -> tuple[int, ...]:
-        return self.inner.stored_shards
-
     def read_cost(self, wanted: Iterable[Box]) -> int:
         return self.inner.read_cost(wanted) * self.dtype.itemsize // self.inner.dtype.itemsize
 
