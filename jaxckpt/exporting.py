@@ -24,7 +24,7 @@ from jaxckpt.transforms.select import leaves_in, selected
 from jaxckpt.tree.flatten import map_leaves, named_leaves
 from jaxckpt.tree.patterns import is_within, root_of
 
-_WORKING_MEMORY = 256 * MIB
+_WORKING_MEMORY = 128 * MIB
 
 
 class Part(NamedTuple):

@@ -257,7 +257,9 @@ def test_each_host_writes_its_own_chunks_to_a_bucket(bucket):
     step = jaxckpt.storage.locate(f"{bucket}/run/step_00000003")
     writers = json.loads((step / "manifest.json").read_bytes())["writers"]
     assert [round(each["bytes"] / 1e6) for each in writers] == [11, 11]
-    assert [entry.name for entry in step.parent.entries()] == ["step_00000002", "step_00000003"]
+    # SeaweedFS goes on listing a folder whose files are gone.
+    kept = [each.name for each in step.parent.entries() if (step.parent / each.name).entries()]
+    assert kept == ["step_00000002", "step_00000003"]
 
 
 def test_each_host_writes_its_own_chunks_to_google_through_obstore(moto, monkeypatch):
