@@ -102,7 +102,7 @@ class Checkpointer:
         if staging not in ("auto", "host", "device"):
             raise ValueError(f'staging must be "auto", "host" or "device", not {staging!r}.')
         if host_memory is not None:
-            check_count("host_memory", host_memory, 1)
+            check_count("host_memory, an int of bytes as in 8 << 30,", host_memory, 1)
         self.cost = Cost()
         self._host_memory = host_memory = host_memory and int(host_memory)
         self._run = locate(directory, storage)

@@ -3,6 +3,8 @@
 import enum
 import re
 
+from jaxckpt.format.names import ARRAYS
+
 _SURE_ENDINGS = frozenset({"ckpt", "pt", "pth", "safetensors", "msgpack", "flax"})
 _LIKELY_ENDINGS = frozenset({"pkl", "pickle", "dill", "npz", "npy", "bin"})
 
@@ -53,6 +55,8 @@ class Verdict(enum.Enum):
 
 
 def step_in(name: str) -> int | None:
+    if ARRAYS.fullmatch(name):  # One of our own files, whose numbers are its host and its turn.
+        return None
     name = _NOT_STEPS.sub("", name.lower()[:255])
     if _SHARD.search(name):
         return None

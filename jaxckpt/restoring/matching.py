@@ -228,7 +228,7 @@ class Matcher:
             return Recipe(lambda parts: PerHost(parts[0], resize), [own])
         if resize is None:
             raise Difference(
-                f"a PerHost saved by {len(values)} hosts, and this job has another number. "
+                f"a PerHost saved by {len(values)} hosts, and this job has {job_size()[1]}. "
                 'Give it on_resize="reset", or a function of all saved values'
             )
         if not callable(resize):

@@ -93,7 +93,8 @@ class RunWriter:
             return Admission(existing.follows if existing else None, existing)
         raise ConflictError(
             f"Cannot save step {step}: {self.run} already has step {head.step}. To go on from "
-            "there, call resume. To go back, call rewind(step), which sets the later steps aside."
+            "there or to overwrite it, call resume first. To go back, call rewind(step), which "
+            "sets the later steps aside."
         )
 
     def commit(

@@ -190,7 +190,10 @@ class _Walk:
         process = jax.process_index() if is_own and sharding else self.viewpoint.first_process
         reach, placement = _held_as(sharding, array.shape, process)
         if is_own and reach == "sharded":
-            raise UnsupportedError(f"{shown(name)} is in a PerHost, but sharded across hosts.")
+            raise UnsupportedError(
+                f"{shown(name)} is in a PerHost, but sharded across hosts. Move it out of the "
+                "PerHost: each host saves its own shards anyway."
+            )
         reach = "own" if is_own else reach
         self._arrays.append(ArrayLeaf(name, array, reach, placement, value, has_device_axis))
         return array

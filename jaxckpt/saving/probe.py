@@ -31,7 +31,10 @@ def why_not_shared(cluster: Cluster, attempt: Attempt, patience: float) -> str |
     def answer() -> str | None:
         try:
             if cluster.index and not soon(lambda: probes[0].size() is not None):
-                return f"It does not see what host 0 writes to {folder.parent}."
+                return (
+                    f"In {folder.parent}, it does not see what host 0 writes. That is another "
+                    "path than host 0's, or a disk that they do not share."
+                )
             if cluster.index:
                 probes[cluster.index].write([b"\n"], 1)
         except CheckpointError as error:

@@ -54,6 +54,7 @@ def everything(folder):
         ("model-00001-of-00002.safetensors", None),
         ("mp_rank_00_model_states.pt", None),
         ("pretrain.pkl", None),
+        ("arrays-0123456789abcdef-0001-010.safetensors", None),
     ],
 )
 def test_the_step_in_a_name(name, step):
