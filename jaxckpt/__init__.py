@@ -16,6 +16,7 @@ from jaxckpt.errors import (
 from jaxckpt.functions import Info, follow, info, load, save, steps
 from jaxckpt.policy import Keep
 from jaxckpt.restoring.options import Restored
+from jaxckpt.run.saves import Saved
 from jaxckpt.tree.per_host import PerHost
 
 __version__ = "0.1.0"
@@ -33,6 +34,7 @@ __all__ = [
     "PerHost",
     "Preempted",
     "Restored",
+    "Saved",
     "StorageError",
     "UnsupportedError",
     "average",

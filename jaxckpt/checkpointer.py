@@ -3,51 +3,39 @@
 import dataclasses
 import functools
 import logging
-import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
 from jaxckpt.cluster import Cluster, job_size
-from jaxckpt.cluster.preemption import SignalWatch
-from jaxckpt.cluster.schedule import Schedule, SharedSchedule
+from jaxckpt.cluster.ending import Ending
+from jaxckpt.cluster.preemption import USUAL_SIGNALS
+from jaxckpt.cluster.schedule import Schedule, SharedSchedule, is_mutable
 from jaxckpt.errors import CorruptError, HostError, Preempted, UnsupportedError
 from jaxckpt.functions import checked_step
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.policy import Keep, best_rule, check_count, check_secs
-from jaxckpt.restoring.coordinated import restore_together
+from jaxckpt.restoring.coordinated import Outcome, restore_together
+from jaxckpt.restoring.echoes import Echoes
 from jaxckpt.restoring.options import LoadOptions, Restored
 from jaxckpt.restoring.restore import spans_hosts
+from jaxckpt.run import pinning
 from jaxckpt.run.choosing import Choice, Step
-from jaxckpt.run.finding import open_choice, use_sound
+from jaxckpt.run.finding import check_host_0_sees_the_run, open_choice, use_sound
 from jaxckpt.run.listing import committed_steps
-from jaxckpt.run.writer import RunWriter
-from jaxckpt.saving.agreeing import Wishes, agree
-from jaxckpt.saving.background import Background
-from jaxckpt.saving.describe import Description, Viewpoint, describe_state
+from jaxckpt.run.saves import Cost, Saved, SaveOptions, Saves
+from jaxckpt.saving.describe import Description, Viewpoint, check_savable, describe_state
 from jaxckpt.saving.labels import Labeller, plain_step
-from jaxckpt.saving.pipeline import Saver
-from jaxckpt.saving.staging import Budget, Staging
-from jaxckpt.storage import Path, StorageName, locate
-from jaxckpt.tree.patterns import Replicated
+from jaxckpt.saving.staging import Staging
+from jaxckpt.storage import Location, Path, StorageName, locate
+from jaxckpt.text import size_text
+from jaxckpt.tree import holders
+from jaxckpt.tree.patterns import Replicated, root_of
 
 logger = logging.getLogger("jaxckpt")
 
-
-@dataclasses.dataclass
-class Cost:
-    """What checkpointing has cost this process so far.
-
-    Attributes:
-        saves: Steps that were written.
-        bytes: The size of their arrays.
-        blocked_secs: Time that the caller spent in saves, and in waiting for them.
-    """
-
-    saves: int = 0
-    bytes: int = 0
-    blocked_secs: float = 0.0
+_SIGNAL_TOPIC = "leave `with`, or call preempted()"
 
 
 class Checkpointer:
@@ -64,14 +52,19 @@ class Checkpointer:
         gather: Bring arrays that are sharded across hosts to host 0, so that it alone writes.
         coordinate: False acts in this process alone.
         read_only: Change nothing on disk. `directory` may then be anything that `load` opens.
-        signals: Inside `with`, these lead to a last save and `Preempted`.
-        timeout_secs: How long to wait for another host.
+        signals: Inside `with`, these lead to a last save and `Preempted`. If they are not given,
+            SIGHUP does too, unless the program handles or ignores it.
+        timeout_secs: How long to wait for another host, or for a write that has stalled.
         allow_pickle: Also save classes, functions and unknown leaves, and run them on restore.
         storage: The back end, if not the one that the path implies.
         staging: Where a save's snapshot is: "host" or "device". "auto" is the host, and the devices
             for what passes `host_memory`, if they have room.
         host_memory: The most bytes that a save or restore holds on one host. None allows one copy
             of the host's share. A save that does not fit returns when the rest does.
+        max_failed_saves: This many saves in a row that `maybe_save` started may fail, each with a
+            warning. A `ConflictError` is always raised.
+        on_saved: Is called with a `Saved` on host 0, on the writer's thread, once a step is durable
+            and before it can be pruned. Its exception is raised like a failed write.
     """
 
     def __init__(
@@ -85,12 +78,14 @@ class Checkpointer:
         gather: bool = False,
         coordinate: bool = True,
         read_only: bool = False,
-        signals: Iterable[int] = (signal.SIGTERM,),
+        signals: Iterable[int] = USUAL_SIGNALS,
         timeout_secs: float = 600,
         allow_pickle: bool = False,
         storage: StorageName = "auto",
         staging: Staging = "auto",
         host_memory: int | None = None,
+        max_failed_saves: int = 0,
+        on_saved: Callable[[Saved], object] | None = None,
     ) -> None:
         if every_secs is not None:
             check_secs("every_secs", every_secs, zero_allowed=True)
@@ -103,42 +98,57 @@ class Checkpointer:
             raise ValueError(f'staging must be "auto", "host" or "device", not {staging!r}.')
         if host_memory is not None:
             check_count("host_memory, an int of bytes as in 8 << 30,", host_memory, 1)
-        self.cost = Cost()
+        check_count("max_failed_saves", max_failed_saves, 0)
+        if not (on_saved is None or callable(on_saved)):
+            raise TypeError(f"on_saved must be a function that takes a Saved, not {on_saved!r}.")
         self._host_memory = host_memory = host_memory and int(host_memory)
         self._run = locate(directory, storage)
         self._options = LoadOptions(replicated=replicated, allow_pickle=allow_pickle)
         self._read_only = read_only
         self._coordinate = coordinate
-        self._cluster = Cluster.of_job(timeout_secs) if coordinate else Cluster()
-        self._watch = SignalWatch(signals)
+        self._cluster = cluster = (
+            Cluster.of_job(timeout_secs) if coordinate else Cluster(timeout_secs=timeout_secs)
+        )
+        self._ending = Ending(signals, cluster, (every_secs, every_steps) != (None, None))
+        options = SaveOptions(keep, gather, staging, host_memory, max_failed_saves, on_saved)
+        self._saves = Saves(self._run, cluster, self._ending, options)
+        self.cost: Cost = self._saves.cost
+        self._writer = self._saves.writer
+        intervals = (every_secs, every_steps, self._ending, self._saves.background.is_busy)
         self._schedule = (
-            Schedule(every_secs, every_steps, self._watch)
-            if self._cluster.count == 1
-            else SharedSchedule(every_secs, every_steps, self._watch, self._cluster)
+            Schedule(*intervals) if cluster.count == 1 else SharedSchedule(*intervals, cluster)
         )
-        self._is_due = self._schedule.is_due
-        self._writer = RunWriter(self._run, keep)
-        self._saver = Saver(
-            self._cluster, self._writer, Budget.within(host_memory), staging, gather
-        )
+        self._needs_a_look = self._schedule.needs_a_look
+        self._saves.on_failure = self._schedule.note_failure
         self._labeller = Labeller(best_rule(keep))
-        self._background = Background(self._schedule.on_failed_write)
-        self._has_reported_signal = False
+        self._echoes: dict[int, Echoes] = {}
+        """For the step that was restored last, until another is saved."""
+        self._has_seen_the_run = False
         self._is_closed = False
 
     def resume(
         self, like: Any, *, init: Callable[[], Any] | None = None, **load_options: Any
     ) -> tuple[Any, int]:
-        """The newest sound state and its step. In a new folder, `init()` or `like`, and 0."""
+        """The newest sound state and its step. In a new folder, `init()` or `like`, and 0.
+
+        There, it raises now what the first save would raise later.
+        """
         restored = self.restore(like, **load_options)
         if not self._read_only:
             # Now, and not after the first hour of training.
             self._cluster.from_host_0("try the folder", self._writer.check_writable)
         if restored is not None:
             return restored.state, restored.step
+        state, options = (
+            init() if init else like,
+            dataclasses.replace(self._options, **load_options),
+        )
         if self._read_only:
             logger.warning("There is no checkpoint in %s, so nothing was loaded.", self._run)
-        return init() if init else like, 0
+        elif options.strict:  # Otherwise the template may hold more than is ever saved.
+            states = [like] if state is like else [like, state]
+            self._cluster.together("try its state", lambda: self._check_savable(states, options))
+        return state, 0
 
     def restore(
         self, like: Any = None, *, step: Step = None, **load_options: Any
@@ -152,8 +162,12 @@ class Checkpointer:
         step = checked_step(step)
         self._check_knows_its_hosts()
         self.wait()
+        started = time.perf_counter()
+        if not self._has_seen_the_run:
+            check_host_0_sees_the_run(self._cluster, self._run)
+            self._has_seen_the_run = True
 
-        def use(choice: Choice) -> tuple[Restored, str]:
+        def use(choice: Choice) -> Outcome:
             try:
                 opening = functools.partial(
                     open_choice, self._run, choice, allow_pickle=options.allow_pickle
@@ -182,7 +196,8 @@ class Checkpointer:
         if found is None:
             self._writer.resumed(None)
             return None
-        (restored, token), _, damaged = found
+        (restored, token, echoes, size), _, damaged = found
+        self._echoes = {restored.step: echoes}
 
         def record() -> None:
             if step is None:
@@ -194,7 +209,28 @@ class Checkpointer:
             self._cluster.from_host_0("set damaged steps aside", record)
             if step is None or not self.cost.saves:
                 self._schedule.count_from(restored.step)
+        if self._cluster.index == 0:
+            logger.info(
+                "Restored step %d of %s: %s in %.2f s.",
+                *(restored.step, self._run, size_text(size), time.perf_counter() - started),
+            )
         return restored
+
+    def due(self, step: int) -> bool:
+        """Whether `maybe_save` will save this step. All hosts must ask.
+
+        The answer stands for the step. A later signal or request is for the next one.
+        """
+        step = plain_step(step) if type(step) is not int and is_mutable(step) else step
+        has_passed = self._schedule.has_passed(step)
+        is_due = self._needs_a_look(step) and self._decide(step) and not has_passed
+        if not is_due:
+            self._schedule.refuse(step)
+        return is_due
+
+    def request_save(self) -> None:
+        """Makes a save due. Any host, thread or signal handler may call it."""
+        self._schedule.is_requested = True
 
     def maybe_save(
         self,
@@ -209,18 +245,18 @@ class Checkpointer:
         Raises:
             Preempted: A signal reached some host, and this step is now durable on all.
         """
-        if not self._is_due(step):
+        if not (self._needs_a_look(step) and self._decide(step)):
             return False
-        self.save(step, state, metrics=metrics, metadata=metadata)
-        if self._schedule.stopping or (self._watch.received and self._cluster.count == 1):
-            self.wait()
-            self._has_reported_signal = True
-            if self._cluster.index == 0:
-                logger.warning(
-                    "Stopping on a signal. Step %d is saved in %s.", plain_step(step), self._run
-                )
-            raise Preempted
-        return True
+        ending = self._ending
+        if ending.is_overdue(plain_step(step)):
+            raise self._preempted()
+        has_started = self._save(step, state, metrics, metadata, overwrite=False, may_fail=True)
+        if has_started and ending.applies_to(step):
+            self._wait(tolerant=False)
+            if ending.is_complete_with(plain_step(step), self._schedule.is_first(step)):
+                raise self._preempted()
+        self._schedule.pass_over(plain_step(step))
+        return has_started
 
     def save(
         self,
@@ -236,32 +272,7 @@ class Checkpointer:
         Saving the newest step again only adds the metrics and metadata. With other values it is a
         `ConflictError`, unless `overwrite` is set.
         """
-        self._check_can_write("save")
-        self._check_knows_its_hosts()
-        self.wait()
-        started = time.perf_counter()
-        cluster, options = self._cluster, self._options
-
-        def describe() -> tuple[int, Description]:
-            viewpoint = Viewpoint(cluster.index, 0 if cluster.count > 1 else job_size()[0])
-            return plain_step(step), describe_state(
-                state, options.replicated, options.allow_pickle, viewpoint
-            )
-
-        label = functools.partial(self._labeller.labels, metrics, metadata)
-        with collection_paused():
-            wishes = Wishes(bool(overwrite), self._watch.received, self._host_memory is not None)
-            agreement = agree(cluster, self._writer, describe, label, wishes)
-            self._schedule.stopping |= agreement.wishes.is_signalled
-            self._schedule.all_have_met()
-            pending, step = self._saver.stage(agreement), agreement.step or 0
-            del agreement  # Its many objects are then gone before the collector looks.
-        self._background.start(pending.finish)
-        self._schedule.count_from(step)
-        self._schedule.restart_clock()
-        self.cost.saves += pending.size is not None
-        self.cost.bytes += pending.size or 0
-        self.cost.blocked_secs += time.perf_counter() - started
+        self._save(step, state, metrics, metadata, overwrite=bool(overwrite), may_fail=False)
 
     def steps(self) -> list[int]:
         """The finished steps, in order, once the save in flight is done."""
@@ -273,29 +284,41 @@ class Checkpointer:
         self._check_can_write("rewind")
         step = plain_step(step)
         self.wait()
+        self._has_seen_the_run = True
         self._cluster.from_host_0(f"rewind to step {step}", lambda: self._writer.rewind(step))
         self._schedule.count_from(step)
 
+    def pin(self, step: int) -> None:
+        """Keeps a saved step from retention and from `jaxckpt prune`, until it is unpinned."""
+        self._change_pin("pin", pinning.pin, step)
+
+    def unpin(self, step: int) -> None:
+        """Leaves a step to retention again, from the next save on."""
+        self._change_pin("unpin", pinning.unpin, step)
+
     def wait(self) -> None:
-        """Waits until the save in flight is durable, and raises its error if it failed."""
-        self._finish_write()
-        self._background.raise_failure()
+        """Waits until the save in flight is durable, and raises its error if it failed.
+
+        A failure that `max_failed_saves` allows is only logged.
+        """
+        self._wait(tolerant=True)
 
     def close(self) -> None:
         """Waits for the save in flight, and frees the snapshot's memory. No save may follow."""
-        self._finish_write()
+        self._saves.finish()
         self._is_closed = True
-        self._saver.stager.reuse([])
-        self._background.raise_failure()
+        self._saves.free_memory()
+        self._schedule.close()
+        self._wait(tolerant=False)
 
     def preempted(self) -> bool:
         """Whether any host got a signal. All hosts get the same answer, so all must ask."""
-        self._has_reported_signal = self._any_host_signalled()
-        return self._has_reported_signal
+        self._ending.is_reported = bool(self._ending.ask_all_hosts(_SIGNAL_TOPIC))
+        return self._ending.is_reported
 
     def __enter__(self) -> Self:
         self._is_closed = False
-        self._watch.start()
+        self._ending.start()
         return self
 
     def __exit__(
@@ -304,6 +327,7 @@ class Checkpointer:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
+        ending = self._ending
         try:
             is_leaving_well = error is None or (isinstance(error, SystemExit) and not error.code)
             try:
@@ -313,24 +337,71 @@ class Checkpointer:
                     raise
                 # The failed write is in the log. It must not hide why the caller is leaving.
             # A signal that no call reported would otherwise be lost.
-            if error is None and not self._has_reported_signal and self._any_host_signalled():
-                raise Preempted
+            if error is None and not ending.is_reported:
+                number = ending.ask_all_hosts(_SIGNAL_TOPIC)
+                if number and not ending.hands_over(number):
+                    raise ending.preempted(self._saves.newest)
         finally:
-            self._watch.stop()
+            ending.stop()
 
-    def _finish_write(self) -> None:
-        started = time.perf_counter()
-        self._background.finish()
-        self._schedule.write_failed = False
-        self.cost.blocked_secs += time.perf_counter() - started
+    def _decide(self, step: int) -> bool:
+        if self._schedule.has_failure_to_hear():
+            self._wait(tolerant=True, before_a_save=True)
+        return self._schedule.is_due(step)
 
-    def _any_host_signalled(self) -> bool:
-        if not self._schedule.stopping:
-            signalled = self._cluster.together(
-                "leave `with`, or call preempted()", lambda: self._watch.received, any
+    def _save(
+        self, step: int, state: Any, metrics: Any, metadata: Any, *, overwrite: bool, may_fail: bool
+    ) -> bool:
+        self._check_can_write("save")
+        self._check_knows_its_hosts()
+        self._wait(tolerant=True, before_a_save=True)
+        cluster, options = self._cluster, self._options
+
+        def describe(number: int) -> Description:
+            viewpoint = Viewpoint(cluster.index, 0 if cluster.count > 1 else job_size()[0])
+            self._echoes = {number: self._echoes[number]} if number in self._echoes else {}
+            known = self._echoes[number].true_states() if self._echoes else {}
+            return holders.knowing(known).run(
+                describe_state, state, options.replicated, options.allow_pickle, viewpoint
             )
-            self._schedule.stopping = signalled
-        return self._schedule.stopping
+
+        label = functools.partial(self._labeller.labels, metrics, metadata)
+        self._schedule.begin_save()
+        self._has_seen_the_run = True
+        has_started = self._saves.start(
+            step, describe, label, overwrite=overwrite, may_fail=may_fail
+        )
+        self._schedule.end_save(plain_step(step))
+        return has_started
+
+    def _wait(self, *, tolerant: bool, before_a_save: bool = False) -> None:
+        self._saves.finish()
+        self._schedule.write_failed = False
+        self._saves.hear(tolerant=tolerant, before_a_save=before_a_save)
+
+    def _preempted(self) -> Preempted:
+        step = self._saves.newest
+        if self._cluster.index == 0:
+            logger.warning("Stopping on a signal. Step %s is saved in %s.", step, self._run)
+        return self._ending.preempted(step)
+
+    def _change_pin(
+        self, action: str, change: Callable[[Location, int], object], step: int
+    ) -> None:
+        if self._read_only:
+            self._check_can_write(action)
+        work = functools.partial(change, self._run, plain_step(step))
+        if self._saves.background.is_this_thread():  # In `on_saved`, on host 0 alone.
+            work()
+        else:
+            self.wait()
+            self._cluster.from_host_0(f"{action} step {plain_step(step)}", work)
+
+    def _check_savable(self, states: Iterable[Any], options: LoadOptions) -> None:
+        root, skip = root_of(options.only), options.skip or ()
+        with collection_paused():
+            for state in states:
+                check_savable(state, root, skip, self._options.replicated, options.allow_pickle)
 
     def _check_knows_its_hosts(self) -> None:
         if self._coordinate and self._cluster.count < job_size()[1]:

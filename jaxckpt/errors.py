@@ -1,5 +1,7 @@
 """The errors that jaxckpt raises."""
 
+from signal import Signals
+
 
 class CheckpointError(Exception):
     """Base of every error below except `Preempted`."""
@@ -38,7 +40,16 @@ class HostError(CheckpointError):
 
 
 class Preempted(SystemExit):
-    """A signal asked the job to end, and its state is saved. Exits with status 143."""
+    """A signal asked the job to end, and its state is saved. Exits with status 143.
 
-    def __init__(self, code: int = 143) -> None:
+    Attributes:
+        step: The last step that the `Checkpointer` saved; None if it saved none.
+        signal: The signal that some host got.
+    """
+
+    def __init__(
+        self, code: int = 143, *, step: int | None = None, signal: int | None = None
+    ) -> None:
         super().__init__(code)
+        self.step = step
+        self.signal = Signals(signal) if signal else None

@@ -1,6 +1,7 @@
 """When to save and what to keep, as pure functions."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,6 +19,16 @@ class StepSummary(NamedTuple):
     step: int
     saved_at: float
     metrics: Mapping[str, float]
+    nan_in: str | None = None
+    """An array in whose sample there was a NaN."""
+
+    @property
+    def ailment(self) -> str | None:
+        """Why the step is unhealthy, if it is."""
+        for name, value in self.metrics.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                return f"its metric {name!r} is {value}"
+        return None if self.nan_in is None else f"its array {self.nan_in!r} holds NaN"
 
 
 def check_count(name: str, value: Any, least: int) -> None:
@@ -34,7 +45,9 @@ def check_secs(name: str, value: Any, *, zero_allowed: bool = False) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Keep:
-    """Which steps stay: the union of these rules, and always the newest.
+    """Which steps stay: the union of these rules, the newest, and the newest healthy one.
+
+    What an earlier job kept by `every_steps`, `every_secs` or `best` stays, unless it is set here.
 
     Attributes:
         last: The newest this many steps. None keeps all.
@@ -66,6 +79,26 @@ class Keep:
             raise ValueError(f'Keep.mode must be "min" or "max", not {self.mode!r}.')
 
 
+class Lasting(NamedTuple):
+    """One rule that keeps steps for good, and the last step that was saved under it."""
+
+    rule: Mapping[str, Any]
+    """As arguments of `Keep`."""
+    until: int
+
+
+def lasting_rules(keep: Keep, step: int, earlier: Iterable[Lasting]) -> tuple[Lasting, ...]:
+    """Those of `keep`, for a save of `step`, and the earlier ones that it does not replace."""
+    rules: list[dict[str, Any]] = []
+    if keep.every_steps:
+        rules.append({"every_steps": int(keep.every_steps)})
+    if keep.every_secs:
+        rules.append({"every_secs": float(keep.every_secs)})
+    if keep.best:
+        rules.append({"best": int(keep.best), "metric": keep.metric, "mode": keep.mode})
+    return (*(Lasting(rule, step) for rule in rules), *_left_unset(keep, earlier))
+
+
 def best_rule(keep: Keep) -> BestRule | None:
     return None if keep.metric is None else BestRule(keep.metric, keep.mode)
 
@@ -77,11 +110,26 @@ def best_first(rule: BestRule, saved: Iterable[StepSummary]) -> list[int]:
     return [step for _, step in sorted(pair for pair in scores if pair[0] == pair[0])]
 
 
-def steps_to_keep(keep: Keep, saved: Sequence[StepSummary]) -> set[int]:
-    """The union of the rules. The newest step is always in it."""
+def steps_to_keep(
+    keep: Keep, saved: Sequence[StepSummary], earlier: Iterable[Lasting] = ()
+) -> set[int]:
+    """The union of the rules. The newest step and the newest healthy one are always in it."""
     saved = sorted(saved, key=lambda each: each.step)
     newest = saved if keep.last is None else saved[-max(keep.last, 1) :]
-    kept = {each.step for each in newest}
+    kept = {each.step for each in newest} | _kept_for_good(keep, saved)
+    kept.update(itertools.islice((each.step for each in reversed(saved) if not each.ailment), 1))
+    for rule, until in _left_unset(keep, earlier):
+        kept |= _kept_for_good(Keep(**rule), [each for each in saved if each.step <= until])
+    return kept
+
+
+def _left_unset(keep: Keep, rules: Iterable[Lasting]) -> list[Lasting]:
+    replaced = {name for name in ("every_steps", "every_secs", "best") if getattr(keep, name)}
+    return [each for each in rules if replaced.isdisjoint(each.rule)]
+
+
+def _kept_for_good(keep: Keep, saved: Sequence[StepSummary]) -> set[int]:
+    kept = set()
     if steps := keep.every_steps:
         # Step 1 has passed no multiple; step 0 is one.
         candidates = [each for each in saved if each.step == 0 or each.step >= steps]
@@ -96,16 +144,6 @@ def steps_to_keep(keep: Keep, saved: Sequence[StepSummary]) -> set[int]:
 def next_multiple(step: int, every_steps: int | None) -> float:
     """The first step after `step` at which a save is due."""
     return math.inf if every_steps is None else (step // every_steps + 1) * every_steps
-
-
-def calls_until_next_verdict(last_count: int, took_secs: float, secs_until_due: float) -> int:
-    """How many calls of `maybe_save` the hosts go on before they hear from host 0 again.
-
-    About a second's worth, but at most twice the last count: early calls only dispatch work, and
-    look faster than they are.
-    """
-    wanted = last_count * min(1.0, max(secs_until_due, 0.0)) / max(took_secs, 1e-9)
-    return max(1, min(2 * last_count, math.ceil(wanted)))
 
 
 def _first_of_each_period(

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxckpt.policy import Keep, StepSummary, calls_until_next_verdict, steps_to_keep
+from jaxckpt.policy import Keep, StepSummary, steps_to_keep
 
 LOSSES = {0: 9, 3: float("nan"), 9: 1, 12: 7, 14: 1, 31: None, 33: 8}
 SAVED = [
@@ -45,10 +45,3 @@ def test_pruning_after_each_save_ends_as_pruning_once_would(saves):
 def test_a_bad_rule_is_refused(options):
     with pytest.raises(ValueError, match="Keep"):
         Keep(**options)
-
-
-def test_verdicts_come_about_once_a_second_and_sooner_before_a_save():
-    assert calls_until_next_verdict(8, 0.001, 60) == 16
-    assert calls_until_next_verdict(100, 2.0, 60) == 50
-    assert calls_until_next_verdict(100, 1.0, 0.1) == 10
-    assert calls_until_next_verdict(1, 30.0, 60) == 1

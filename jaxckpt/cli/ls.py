@@ -9,6 +9,7 @@ from jaxckpt.cli import arguments, sources
 from jaxckpt.cli.terminal import FOUND, OK, Report, age_text, note, number_text, table
 from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
 from jaxckpt.format.names import MANIFEST
+from jaxckpt.format.pins import is_pinned
 from jaxckpt.policy import BestRule, StepSummary, best_first
 from jaxckpt.run import listing
 from jaxckpt.run.choosing import Choice
@@ -65,6 +66,8 @@ def _describe(folder: Location, choice: Choice) -> tuple[dict[str, Any], BestRul
         "bytes": None,
         "metrics": {},
         "best": False,
+        "pinned": False,
+        "unhealthy": None,
         "status": "ok",
         "error": None,
     }
@@ -73,6 +76,7 @@ def _describe(folder: Location, choice: Choice) -> tuple[dict[str, Any], BestRul
             manifest = listing.manifest_of(folder, choice.step)
             rule = manifest.best
             step.update(format="jaxckpt", saved_at=manifest.saved_at, metrics=manifest.metrics)
+            step.update(pinned=is_pinned(location), unhealthy=manifest.summary(0).ailment)
             if manifest.payload_size is not None:
                 step["bytes"] = manifest.payload_size + ((location / MANIFEST).size() or 0)
         else:
@@ -102,7 +106,8 @@ def _table(steps: list[dict[str, Any]], rule: BestRule | None, with_names: bool)
     metrics, now = list(every)[:_MOST_METRICS], time.time()
 
     def row(step: dict[str, Any]) -> list[str]:
-        remarks = [step["path"].rpartition("/")[2]] * with_names + ["best"] * step["best"]
+        remarks = [step["path"].rpartition("/")[2]] * with_names
+        remarks += [mark for mark in ("best", "pinned", "unhealthy") if step[mark]]
         return [
             number_text(step["step"]),
             "" if step["saved_at"] is None else age_text(now - step["saved_at"]),

@@ -10,7 +10,20 @@ from types import ModuleType
 from typing import NoReturn
 
 import jaxckpt
-from jaxckpt.cli import average, convert, diff, ema, ls, plot, prune, rewind, show, verify
+from jaxckpt.cli import (
+    average,
+    convert,
+    diff,
+    ema,
+    ls,
+    pin,
+    plot,
+    prune,
+    rewind,
+    show,
+    unpin,
+    verify,
+)
 from jaxckpt.cli.terminal import BAD_INPUT, FOUND, Report, UsageError, note, to_json
 from jaxckpt.errors import CheckpointError, CorruptError
 from jaxckpt.text import printable
@@ -24,6 +37,8 @@ _COMMANDS: dict[str, tuple[ModuleType, str]] = {
     "average": (average, "write the mean or the EMA of checkpoints"),
     "ema": (ema, "write the EMA over a Lightning and DeepSpeed run"),
     "rewind": (rewind, "set aside the steps after one, so that the run goes on from it"),
+    "pin": (pin, "keep a step, whatever the job's rules and `prune` say"),
+    "unpin": (unpin, "let a pinned step be deleted again"),
     "prune": (prune, "delete steps that are set aside, unfinished or no longer wanted"),
     "plot": (plot, "draw a run's metrics, with its kept steps and its resumes"),
 }

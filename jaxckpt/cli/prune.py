@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jaxckpt.cli import arguments, sources
 from jaxckpt.cli.terminal import Report, UsageError, confirmed, table
 from jaxckpt.errors import ConflictError, CorruptError, NotFoundError, UnsupportedError
-from jaxckpt.format import names, removal
+from jaxckpt.format import names, pins, removal
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.limits import MAX_MANIFEST_BYTES
 from jaxckpt.policy import Keep, steps_to_keep
@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "keep_last",
         type=arguments.count,
         metavar="N",
-        help="also delete finished steps: all but the newest N, the best and those of "
-        "--keep_every_steps",
+        help="also delete finished steps: all but the newest N, the best, the last healthy one, "
+        "pinned ones and those of --keep_every_steps",
     )
     arguments.flag(
         parser,
@@ -135,7 +135,7 @@ def _check_newest(run: Location) -> None:
 def _plan(run: Location, args: argparse.Namespace) -> tuple[list[_Waste], list[int]]:
     """Also returns the steps whose unfinished files may be those of a save in flight."""
     newest = listing.newest_step(run)
-    plan, in_flight, finished = [], [], {}
+    plan, in_flight, finished, pinned = [], [], {}, set()
     folders = listing.step_entries(run)
     for step, entry in folders.items():
         folder = listing.step_location(run, step)
@@ -148,7 +148,9 @@ def _plan(run: Location, args: argparse.Namespace) -> tuple[list[_Waste], list[i
             pass
         except (CorruptError, UnsupportedError):
             continue  # There is no telling which of its files it needs.
-        if entry.is_link:
+        if any(each.name == names.PIN for each in entries):
+            pinned.add(step)
+        if entry.is_link or pins.has_pin(entries):
             continue
         needed = manifest.payload if manifest else frozenset()
         spare = [
@@ -164,7 +166,7 @@ def _plan(run: Location, args: argparse.Namespace) -> tuple[list[_Waste], list[i
             reasons = {each.name.split(".")[1] for each in aside} or {"unfinished"}
             plan.append(_Waste(step, " and ".join(sorted(reasons)), (*spare, *aside)))
     for step in _unwanted(finished, args):
-        if finished[step].step == step and not folders[step].is_link:
+        if finished[step].step == step and not folders[step].is_link and step not in pinned:
             needed = finished[step].payload | {names.MANIFEST}
             entries = sorted(listing.step_location(run, step).entries())
             plan.append(
@@ -201,7 +203,9 @@ def _unwanted(finished: dict[int, Manifest], args: argparse.Namespace) -> list[i
 
 def _delete(folder: Location, entries: tuple[Entry, ...]) -> None:
     if any(entry.name == names.MANIFEST for entry in entries):
-        removal.unfinish(folder)
+        with contextlib.suppress(NotFoundError):
+            if removal.unfinish_unless_pinned(folder) is None:
+                raise ConflictError(f"{folder} was pinned meanwhile, so it stays. Try again.")
     removal.delete_payload(folder, entries)
     # Manifests that were set aside go last, so that the next prune knows what belonged to them.
     for entry in entries:

@@ -11,7 +11,7 @@ from jaxckpt.cli.terminal import progress
 from jaxckpt.errors import CorruptError, NotFoundError
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.run import listing
-from jaxckpt.run.choosing import ITSELF, Choice, Step, all_choices
+from jaxckpt.run.choosing import ITSELF, Choice, Step, all_choices, choose
 from jaxckpt.run.finding import open_choice, open_exactly
 from jaxckpt.storage import Location
 from jaxckpt.transforms.select import leaves_in
@@ -43,6 +43,16 @@ def own_steps(run: Location) -> list[int]:
     if not (steps := listing.committed_steps(run)):
         raise NotFoundError(f"{run} is not a run's folder: it holds no finished step of jaxckpt's.")
     return steps
+
+
+def own_step(run: Location, step: Step) -> int:
+    """The number that `step` stands for. A number need not be that of a finished step."""
+    if isinstance(step, int):
+        return step
+    own_steps(run)
+    choice = choose(run, step)
+    assert choice is not None and choice.step is not None
+    return choice.step
 
 
 def read_every_byte(checkpoint: Checkpoint) -> int:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -41,20 +42,25 @@ class Cluster:
         self._name = name
         self._round = 0
         self._lost: HostError | None = None
+        self._progress_key = self.key("progress")
+        self._last_progress: bytes | None = None
+        self._progress_at = -math.inf
 
     @classmethod
     def of_job(cls, timeout_secs: float = 600.0) -> "Cluster":
         """All hosts must make their clusters in the same order."""
         index, count = job_size()
         if count == 1:
-            return cls()
+            return cls(timeout_secs=timeout_secs)
         return cls(index, count, connect(), f"jaxckpt/{next(_serial_numbers)}", timeout_secs)
 
     def channel(self, name: str) -> "Cluster":
         """The same hosts, with rounds of their own, for another thread."""
-        return Cluster(
+        channel = Cluster(
             self.index, self.count, self._messages, f"{self._name}-{name}", self.timeout_secs
         )
+        channel._progress_key = self._progress_key
+        return channel
 
     @property
     def messages(self) -> Messages:
@@ -99,16 +105,34 @@ class Cluster:
     def from_host_0(self, topic: str, work: Callable[[], Any]) -> Any:
         return self.together(topic, decide=lambda _: work())
 
+    def report_progress(self) -> None:
+        """Tells the hosts that wait for this one that it is getting on, so that they wait on."""
+        if self.count > 1:
+            self.messages.replace(self._progress_key, b"%d %d" % (self.index, time.time_ns()))
+
+    def secs_since_progress(self) -> float:
+        """Since this method first saw the latest report of another host."""
+        report = self.messages.get(self._progress_key, 0) if self.count > 1 else None
+        if report not in (None, self._last_progress):
+            self._last_progress = report
+            if report and int(report.split()[0]) != self.index:
+                self._progress_at = time.monotonic()
+        return time.monotonic() - self._progress_at
+
     def wait_for(
         self, key: str, deadline: float, absent: Callable[[], Iterable[int]], topic: str
     ) -> bytes | None:
+        """The deadline moves on while some host reports progress."""
         next_log = time.monotonic() + _LOG_EVERY_SECS
         while True:
             value = self.messages.get(key, min(_SLICE_SECS, deadline - time.monotonic()))
-            if value is not None or time.monotonic() >= deadline:
+            if value is not None:
                 return value
-            if time.monotonic() >= next_log:
-                next_log += _LOG_EVERY_SECS
+            quiet, now = self.secs_since_progress(), time.monotonic()
+            if now >= (deadline := max(deadline, now - quiet + self.timeout_secs)):
+                return None
+            if now >= next_log and quiet > _SLICE_SECS:
+                next_log = now + _LOG_EVERY_SECS
                 logger.warning("Still waiting for %s to %s.", name_hosts(absent()), topic)
 
     def expect(self, key: str, host: int, topic: str) -> bytes:
@@ -121,7 +145,7 @@ class Cluster:
     def give_up(self, message: str) -> HostError:
         """From now on every round fails at once: the hosts may no longer be in step."""
         self._lost = HostError(message)
-        self._lost.known_to_all_hosts = True  # type: ignore[attr-defined]
+        self._lost.known_to_all_hosts = self._lost.ends_the_job = True  # type: ignore[attr-defined]
         return self._lost
 
     def stalled(self, hosts: Iterable[int], topic: str) -> str:

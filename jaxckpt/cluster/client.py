@@ -8,10 +8,10 @@ from jaxckpt.errors import HostError
 
 
 class Messages(Protocol):
-    """A store in which each key is set once."""
-
     def put(self, key: str, value: bytes) -> bool:
         """False if the key was already set."""
+
+    def replace(self, key: str, value: bytes) -> None: ...
 
     def get(self, key: str, wait_secs: float) -> bytes | None: ...
 
@@ -53,6 +53,10 @@ class _JaxMessages:
             self._client.key_value_set_bytes(key, value)
             return True
         return False
+
+    def replace(self, key: str, value: bytes) -> None:
+        with _unless():
+            self._client.key_value_set_bytes(key, value, allow_overwrite=True)
 
     def get(self, key: str, wait_secs: float) -> bytes | None:
         with _unless("DEADLINE_EXCEEDED", "NOT_FOUND"):

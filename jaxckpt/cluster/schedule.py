@@ -1,111 +1,216 @@
-"""Decides at each call of `maybe_save` whether to save, alike on all hosts."""
+"""Decides for each step whether to save, alike on all hosts."""
 
+import contextlib
+import logging
 import math
+import numbers
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxckpt.cluster.agreement import Cluster
-from jaxckpt.cluster.preemption import SignalWatch
-from jaxckpt.policy import calls_until_next_verdict, next_multiple
+from jaxckpt.cluster.ending import Ending
+from jaxckpt.cluster.polls import Polls
+from jaxckpt.policy import next_multiple
+
+logger = logging.getLogger("jaxckpt")
 
 
 class Schedule:
-    """For a host that is alone."""
-
-    def __init__(
-        self, every_secs: float | None, every_steps: int | None, watch: SignalWatch
-    ) -> None:
-        self.stopping = False
-        """All hosts know that one of them got a signal."""
-        self.write_failed = False
-        """A save is then due, so that the error is raised."""
-        self._every_secs = math.inf if every_secs is None else every_secs
-        self._every_steps = every_steps
-        self._watch = watch
-        self.count_from(0)
-        self.restart_clock()
-
-    def count_from(self, step: int) -> None:
-        self._due_step = next_multiple(step, self._every_steps)
-
-    def restart_clock(self) -> None:
-        self._due_time = monotonic() + self._every_secs
-
-    def on_failed_write(self) -> None:
-        self.write_failed = True
-
-    def all_have_met(self) -> None:
-        """Called on every host after a round in which all took part."""
-
-    def is_due(self, step: Any) -> bool:
-        if self._watch.received or self.write_failed or monotonic() >= self._due_time:
-            return True
-        # Reading a step that is on a device waits for it, so only when the step matters.
-        return self._every_steps is not None and int(step) >= self._due_step
-
-
-class SharedSchedule(Schedule):
-    """Host 0 publishes a verdict for a given call number, and the others wait for it there.
-
-    A host that merely polled could already have dispatched a later step, whose collectives would
-    then wait for the hosts that are saving.
-    """
-
-    _TOPIC = "say whether a save is due"
+    """For a lone host. A reason to save lasts until a save, so a "yes" stands by itself."""
 
     def __init__(
         self,
         every_secs: float | None,
         every_steps: int | None,
-        watch: SignalWatch,
-        cluster: Cluster,
+        ending: Ending,
+        is_writing: Callable[[], bool],
     ) -> None:
-        super().__init__(every_secs, every_steps, watch)
-        self._cluster = cluster
-        self._era = 0
-        self._verdicts = 0
-        self._calls = 1
-        self._calls_left = 1
-        self._last_verdict_at = monotonic()
-        self._told = False
+        self.is_requested = False
+        self.write_failed = False
+        self._every_secs = math.inf if every_secs is None else every_secs
+        self._every_steps = every_steps
+        self._ending = ending
+        self._watch = ending.watch
+        self._is_writing = is_writing
+        self._is_unused = True
+        self._first_step: Any = None
+        self._lacks_interval = every_secs is None and every_steps is None
+        self._has_logged_overlap = False
+        self._due_time = monotonic() + self._every_secs
+        self.count_from(0)
+        ending.has_passed = self.has_passed
 
-    def all_have_met(self) -> None:
-        if self._verdicts:
-            if self._cluster.index == 0:
-                self._cluster.messages.delete(self._cluster.key(f"verdicts/{self._era}/"))
-            self._era, self._verdicts = self._era + 1, 0
+    def count_from(self, step: int) -> None:
+        self._due_step = next_multiple(step, self._every_steps)
+        self._passed_over: Any = None
+        self._refused: Any = None
 
-    def restart_clock(self) -> None:
-        super().restart_clock()
-        self._last_verdict_at = monotonic()
+    def begin_save(self) -> None:
+        """A request that comes from now on is for a later step."""
+        self.is_requested = False
+
+    def end_save(self, step: int) -> None:
+        self.count_from(step)
+        self._due_time = monotonic() + self._every_secs
+
+    def note_failure(self) -> None:
+        self.write_failed = True
+
+    def pass_over(self, step: Any) -> None:
+        self._passed_over = step
+
+    def refuse(self, step: Any) -> None:
+        """The program was told that this step is not saved, and may not have its state at hand."""
+        self._refused = step
+
+    def close(self) -> None:
+        pass
+
+    def needs_a_look(self, step: Any) -> bool:
+        """Once for each call. This is all that runs while nothing is due."""
+        if (
+            self._watch.signal
+            or self.is_requested
+            or self.write_failed
+            or self._is_unused
+            or monotonic() >= self._due_time
+            # Reading a step that is on a device waits for it, so only when the step matters.
+            or (self._every_steps is not None and int(step) >= self._due_step)
+        ):
+            return True
+        self._passed_over = step
+        return False
+
+    def has_failure_to_hear(self) -> bool:
+        return self.write_failed
 
     def is_due(self, step: Any) -> bool:
-        if self._watch.received and not self._told:
-            self._told = True
-            self._cluster.messages.put(self._cluster.key("signal"), b"1")
-        if self.stopping or (self._every_steps is not None and int(step) >= self._due_step):
-            return True
-        self._calls_left -= 1
-        if self._calls_left > 0:
-            return False
-        self._verdicts += 1
-        key = self._cluster.key(f"verdicts/{self._era}/{self._verdicts}")
-        due, calls = (
-            self._give_verdict(key) if self._cluster.index == 0 else self._hear_verdict(key)
+        if self._is_unused:
+            self._begin_loop(step)
+        is_wanted = (
+            self._ending.applies_to(step) or self._is_wanted(step) or self._is_at_multiple(step)
         )
-        self._calls = self._calls_left = calls
-        return due
+        if is_wanted and not _are_same(step, self._refused):
+            return True
+        self._passed_over = step
+        return False
 
-    def _give_verdict(self, key: str) -> tuple[bool, int]:
-        now = monotonic()
-        signalled = self._cluster.messages.get(self._cluster.key("signal"), 0) is not None
-        due = signalled or self.write_failed or now >= self._due_time
-        until_due = self._every_secs if due else self._due_time - now
-        calls = calls_until_next_verdict(self._calls, now - self._last_verdict_at, until_due)
-        self._last_verdict_at = now
-        self._cluster.messages.put(key, b"%d %d" % (due, calls))
-        return due, calls
+    def has_passed(self, step: Any) -> bool:
+        return _are_same(step, self._passed_over)
 
-    def _hear_verdict(self, key: str) -> tuple[bool, int]:
-        due, calls = map(int, self._cluster.expect(key, 0, self._TOPIC).split())
-        return bool(due), calls
+    def is_first(self, step: Any) -> bool:
+        return _are_same(step, self._first_step)
+
+    def _begin_loop(self, step: Any) -> None:
+        self._is_unused, self._first_step, self._ending.is_in_loop = False, step, True
+        if self._lacks_interval:
+            logger.warning(
+                "This Checkpointer has neither every_secs nor every_steps, so maybe_save saves "
+                "only on a signal, or after request_save()."
+            )
+
+    def _is_wanted(self, step: Any) -> bool:
+        return (self.is_requested and not self.has_passed(step)) or self._is_time()
+
+    def _is_at_multiple(self, step: Any) -> bool:
+        return self._every_steps is not None and int(step) >= self._due_step
+
+    def _is_time(self) -> bool:
+        if monotonic() < self._due_time:
+            return False
+        if not (self._every_secs and self._is_writing()):
+            return True
+        if not self._has_logged_overlap:
+            self._has_logged_overlap = True
+            logger.warning(
+                "The interval of %g s is too short: a save is due while the last is still being "
+                "written. Training goes on, and saves when a write has ended.",
+                self._every_secs,
+            )
+        return False
+
+
+class SharedSchedule(Schedule):
+    """Any host can ask for a save, and host 0 alone judges the clock.
+
+    A host that merely polled could already have dispatched a later step, whose collectives would
+    then wait for the hosts that are saving. So all act on a wish at one call, which `Polls` finds.
+    """
+
+    def __init__(
+        self,
+        every_secs: float | None,
+        every_steps: int | None,
+        ending: Ending,
+        is_writing: Callable[[], bool],
+        cluster: Cluster,
+    ) -> None:
+        own_secs = every_secs if cluster.index == 0 else None
+        super().__init__(own_secs, every_steps, ending, is_writing)
+        self._lacks_interval &= cluster.index == 0
+        self._cluster = cluster
+        self._is_always_due = every_secs == 0
+        self._polls: Polls | None = None
+        self._openings = 0
+        self._saves = 0
+        self._all_want_save = False
+        self._all_know_failure = False
+
+    def end_save(self, step: int) -> None:
+        super().end_save(step)
+        self._all_want_save = False
+        self._saves += 1  # Last: a wish that was read before this is void.
+
+    def close(self) -> None:
+        polls, self._polls = self._polls, None
+        if polls:
+            polls.leave()
+
+    def needs_a_look(self, step: Any) -> bool:
+        if self._is_always_due:
+            return True
+        if self._polls is None:
+            self._openings += 1
+            self._polls = Polls(self._cluster.channel(f"polls-{self._openings}"), self._wish)
+        is_settled = self._all_want_save or self._ending.signal or self._is_at_multiple(step)
+        if not is_settled and self._wish():
+            self._polls.ring()
+        for saves, number, wants_save, has_failed in self._polls.pass_call():
+            self._ending.agree_on(number)
+            self._all_want_save |= wants_save and saves == self._saves
+            self._all_know_failure |= has_failed and saves == self._saves
+            is_settled = True
+        if is_settled or self._is_unused:
+            return True
+        self._passed_over = step
+        return False
+
+    def has_failure_to_hear(self) -> bool:
+        known, self._all_know_failure = self._all_know_failure, False
+        return known
+
+    def _is_wanted(self, step: Any) -> bool:
+        return (self._all_want_save and not self.has_passed(step)) or self._is_always_due
+
+    def _wish(self) -> list[Any] | None:
+        saves = self._saves
+        reasons = [self._watch.signal, self.is_requested or self._is_time(), self.write_failed]
+        return [saves, *reasons] if any(reasons) else None
+
+
+def is_mutable(step: Any) -> bool:
+    return not isinstance(step, numbers.Integral | jax.Array)
+
+
+def _are_same(step: Any, earlier: Any) -> bool:
+    """A step that can change in place, or that was donated since, says nothing of what it was."""
+    if type(step) is int and (earlier is None or type(earlier) is int):
+        return step == earlier
+    if earlier is not None and not is_mutable(earlier):
+        with contextlib.suppress(RuntimeError, TypeError):
+            return bool(np.all(np.asarray(step) == np.asarray(earlier)))
+    return False

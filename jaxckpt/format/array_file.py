@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import struct
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from jaxckpt.arrays.lazy import Request
 from jaxckpt.arrays.streaming import BATCH_SIZE, Content, Progress, bytes_in_order, unwatched
 from jaxckpt.buffers import DEVICE_ALIGNMENT, PAGE, Bytes
 from jaxckpt.format.checksums import LARGEST_BLOCK, hashed
+from jaxckpt.format.nan_sample import NanSample
 
 LARGEST_HEADER = 100_000_000
 """The safetensors library refuses a longer one."""
@@ -116,17 +117,34 @@ class FilledFile(NamedTuple):
         checksums: list[list[str]] | None = None,
         progress: Progress = unwatched,
         batch_size: int = BATCH_SIZE,
+        sample: NanSample | None = None,
     ) -> Generator[Bytes, None, None]:
-        """All that follows the header. Each tensor's checksums are added to that list."""
+        """All that follows the header. That list is filled with each tensor's checksums."""
         if checksums is None:
-            runs = (run for _, run in bytes_in_order(self.contents, batch_size))
+            runs = bytes_in_order(self.contents, batch_size)
         else:
+            checksums.clear()
             blocks = [tensor.block for tensor in self.layout.tensors]
             runs = hashed(self.contents, blocks, checksums, batch_size)
         with contextlib.closing(runs):
-            for run in runs:
+            for number, run in runs:
+                if sample:
+                    sample.add(number, run)
                 progress(run.size)
                 yield run
+
+
+class FileChunks(contextlib.ExitStack):
+    """A header and its data, for a storage, which may start them again. No read outlasts `with`."""
+
+    def __init__(self, header: bytes, data: Callable[[], Generator[Bytes, None, None]]) -> None:
+        super().__init__()
+        self._header = header
+        self._data = data
+
+    def __iter__(self) -> Iterator[bytes | Bytes]:
+        self.close()
+        return itertools.chain([self._header], self.enter_context(contextlib.closing(self._data())))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,10 +2,12 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 
-from jaxckpt.errors import CheckpointError, NotFoundError, StorageError
-from jaxckpt.format.manifest import Manifest, read_manifest, write_manifest
-from jaxckpt.format.removal import abandoned, delete_payload, has_set_aside
+from jaxckpt.errors import CheckpointError, ConflictError, NotFoundError, StorageError
+from jaxckpt.format import names
+from jaxckpt.format.manifest import Manifest, has_token, read_manifest, write_manifest
+from jaxckpt.format.removal import abandoned, delete_payload, has_set_aside, unfinish
 from jaxckpt.storage import Entry, Location
 
 LAG_SECS = 10.0
@@ -15,29 +17,33 @@ LAG_SECS = 10.0
 class Attempt:
     """One try at saving into a folder. Its token keeps its files apart from any other's."""
 
-    def __init__(self, folder: Location, token: str) -> None:
+    def __init__(
+        self, folder: Location, token: str, make_room: Callable[["Attempt"], None]
+    ) -> None:
         self.folder = folder
+        self._make_room = make_room
         self.token = token
         self._earlier: list[Entry] | None = None
 
     def begin(self) -> None:
         """Before host 0 first writes. It may be called again."""
         if self._earlier is None:
+            self._make_room(self)
             self.folder.make_folder()
             self._earlier = [each for each in self.folder.entries() if self.token not in each.name]
 
-    def commit(self, manifest: Manifest, *, replacing: frozenset[str] | None = None) -> None:
-        """`replacing` is the payload of the manifest to replace. None refuses to replace one."""
+    def commit(self, manifest: Manifest, previous: Manifest | None, *, replace: bool) -> None:
+        """`previous` is the manifest to replace, if it is sound."""
         present = self._entries_with(manifest)
-        write_manifest(self.folder, manifest, replace=replacing is not None)
+        write_manifest(self.folder, manifest, replace=replace)
+        self._withdraw_if_cleared(manifest, previous)
+        replaced = previous.payload if previous else frozenset()
         with contextlib.suppress(CheckpointError):  # The step is saved, whatever happens here.
-            delete_payload(self.folder, [e for e in present if e.name in (replacing or ())])
+            delete_payload(self.folder, [e for e in present if e.name in replaced])
             if not has_set_aside(present):  # Else the others are kept for `prune`.
                 # An overwrite that races with us can still commit its files.
-                earlier = [e for e in self._earlier or () if e.name not in (replacing or ())]
-                delete_payload(
-                    self.folder, earlier if replacing is None else abandoned(self.folder, earlier)
-                )
+                earlier = [e for e in self._earlier or () if e.name not in replaced]
+                delete_payload(self.folder, abandoned(self.folder, earlier) if replace else earlier)
 
     def undo(self) -> None:
         """Removes what any host wrote, unless it turns out to have been committed."""
@@ -47,6 +53,22 @@ class Attempt:
                     return
             delete_payload(self.folder, [e for e in self.folder.entries() if self.token in e.name])
             self.folder.remove_folder()
+
+    def _withdraw_if_cleared(self, manifest: Manifest, previous: Manifest | None) -> None:
+        """Another job's first save may have taken this attempt for a dead one."""
+        present = {entry.name for entry in self.folder.entries()}
+        if manifest.payload <= present and names.clearing_notice(self.token) not in present:
+            return
+        with contextlib.suppress(NotFoundError):  # Else it has been replaced or pruned since.
+            if has_token(self.folder, self.token):
+                if previous:
+                    write_manifest(self.folder, previous, replace=True)
+                else:
+                    unfinish(self.folder)
+                raise ConflictError(
+                    f"The files in {self.folder} were cleared away during the save, as another job "
+                    "does when it starts. Two jobs must not write to one folder."
+                )
 
     def _entries_with(self, manifest: Manifest) -> list[Entry]:
         """A manifest without its files would count as a step, and push a sound one out."""

@@ -58,8 +58,8 @@ class _BlockChecksums:
 
 def hashed(
     contents: Sequence[Content], blocks: Sequence[int], found: list[list[str]], batch_size: int
-) -> Generator[Bytes, None, None]:
-    """The bytes of the contents in order. Each one's checksums are added to `found`."""
+) -> Generator[tuple[int, Bytes], None, None]:
+    """As `bytes_in_order`. Each content's checksums are added to `found`."""
     hasher = _BlockChecksums(LARGEST_BLOCK, 0)
     with contextlib.closing(bytes_in_order(contents, batch_size)) as runs:
         for number, run in runs:
@@ -71,7 +71,7 @@ def hashed(
                 hasher = _BlockChecksums(blocks[number], size)
                 found.append(hasher.done)
                 hasher.add(run)
-            yield run
+            yield number, run
 
 
 def checksums_of(

@@ -35,6 +35,8 @@ class WrittenFile(NamedTuple):
     checksum: str
     checksums: Sequence[list[str]]
     """For each tensor."""
+    nan_in: str | None = None
+    """The key of a tensor in whose sample there was a NaN."""
 
     @property
     def size(self) -> int:

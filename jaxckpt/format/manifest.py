@@ -10,14 +10,14 @@ from jaxckpt.format import names, values
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.values import count, expect
 from jaxckpt.limits import MAX_LEAVES, MAX_MANIFEST_BYTES
-from jaxckpt.policy import BestRule, StepSummary
+from jaxckpt.policy import BestRule, Keep, Lasting, StepSummary
 from jaxckpt.storage import Location
 
 VERSION = 2
 _SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{32})",')
 _LABELS = {
     "checksum", "format", "version", "token", "follows", "step", "saved_at", "hosts", "metrics",
-    "metadata", "best",
+    "metadata", "best", "keep", "nan_in",
 }  # fmt: skip
 
 
@@ -33,6 +33,9 @@ class Manifest:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     best: BestRule | None = None
+    lasting: tuple[Lasting, ...] = ()
+    """The rules by which the run keeps steps for good."""
+    nan_in: str | None = None
     contents: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The members that describe the tree and the files, as the JSON of that version."""
     payload: frozenset[str] = frozenset()
@@ -49,7 +52,7 @@ class Manifest:
 
     def summary(self, step: int) -> StepSummary:
         """`step` is its folder's number: a checkpoint that was moved there may have none."""
-        return StepSummary(step, self.saved_at, self.metrics)
+        return StepSummary(step, self.saved_at, self.metrics, self.nan_in)
 
 
 def read_manifest(folder: Location, *, with_contents: bool = True) -> Manifest:
@@ -87,6 +90,9 @@ def dumps(manifest: Manifest) -> bytes:
         "metadata": values.encode(manifest.metadata),
         "best": manifest.best and manifest.best._asdict(),
     }
+    if manifest.version > 1:
+        labels["keep"] = [[values.encode(dict(rule)), until] for rule, until in manifest.lasting]
+        labels["nan_in"] = values.encode(manifest.nan_in)
     return values.within_limits(
         seal(values.text_of({**labels, **manifest.contents})), "The manifest"
     )
@@ -111,6 +117,7 @@ def loads(data: bytes, where: object) -> Manifest:
 
 def _labels(document: dict[str, Any]) -> Manifest:
     best, follows = document["best"], document.get("follows")
+    nan_in = values.decode(document.get("nan_in"))
     manifest = Manifest(
         version=document["version"],
         token=_named(names.TOKEN, document["token"]),
@@ -121,6 +128,8 @@ def _labels(document: dict[str, Any]) -> Manifest:
         metrics=expect(dict, values.decode(document["metrics"])),
         metadata=expect(dict, values.decode(document["metadata"])),
         best=None if best is None else BestRule(expect(str, best["metric"]), best["mode"]),
+        lasting=_lasting(document),
+        nan_in=None if nan_in is None else expect(str, nan_in),
     )
     if not (
         document["format"] == "jaxckpt"
@@ -130,6 +139,18 @@ def _labels(document: dict[str, Any]) -> Manifest:
     ):
         raise ValueError("a field is out of range")
     return manifest
+
+
+def _lasting(document: dict[str, Any]) -> tuple[Lasting, ...]:
+    if "keep" in document:
+        rules = [(values.decode(rule), until) for rule, until in expect(list, document["keep"])]
+    elif document["best"] and document["step"] is not None:  # Format 1 records no more than this.
+        rules = [({"best": 1, **document["best"]}, document["step"])]
+    else:
+        rules = []
+    for rule, _ in rules:
+        Keep(**rule)  # It raises for what is no rule.
+    return tuple(Lasting(rule, count(until)) for rule, until in rules)
 
 
 def _payload(token: str, contents: Mapping[str, Any]) -> tuple[list[str], int | None]:

@@ -6,11 +6,15 @@ import secrets
 from jaxckpt.storage.base import TEMPORARY_NAME
 
 MANIFEST = "manifest.json"
+PIN = "pinned"
+PIN_OF_SET_ASIDE = "pinned-aside"
+PINS = (PIN, PIN_OF_SET_ASIDE)
 
 TOKEN = re.compile(r"[0-9a-f]{16}")
 ARRAYS = re.compile(rf"arrays-{TOKEN.pattern}(?:-[0-9]+){{1,2}}\.safetensors")
 INDEX = re.compile(rf"index-{TOKEN.pattern}-[0-9]+\.json")
 PROBE = re.compile(rf"probe-{TOKEN.pattern}-[0-9]+")
+CLEARING = re.compile(rf"clearing-{TOKEN.pattern}")
 OBJECTS = re.compile(rf"objects-{TOKEN.pattern}\.dill")
 SHARDED = re.compile(rf"sharded-{TOKEN.pattern}")
 """Format 1's folder of sharded arrays."""
@@ -38,19 +42,27 @@ def probe_file(token: str, host: int) -> str:
     return f"probe-{token}-{host:04d}"
 
 
+def clearing_notice(token: str) -> str:
+    return f"clearing-{token}"
+
+
+def token_in(name: str) -> str:
+    """Of a name for which `is_payload` holds."""
+    return str(TOKEN.findall(name)[0])
+
+
 def set_aside_manifest(reason: str) -> str:
     return f"manifest-{new_token()}.{reason}.json"
 
 
 def is_payload(name: str) -> bool:
     """Whether only an attempt to save could have made this name."""
-    return any(
-        kind.fullmatch(name) for kind in (ARRAYS, INDEX, PROBE, OBJECTS, SHARDED, TEMPORARY_NAME)
-    )
+    kinds = (ARRAYS, INDEX, PROBE, CLEARING, OBJECTS, SHARDED, TEMPORARY_NAME)
+    return any(kind.fullmatch(name) for kind in kinds)
 
 
 def is_ours(name: str) -> bool:
-    return name == MANIFEST or is_payload(name) or SET_ASIDE.fullmatch(name) is not None
+    return name in (MANIFEST, *PINS) or is_payload(name) or SET_ASIDE.fullmatch(name) is not None
 
 
 def step_folder(step: int) -> str:

@@ -10,12 +10,12 @@ from jaxckpt.arrays.streaming import BATCH_SIZE, Progress
 from jaxckpt.buffers import Array
 from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
 from jaxckpt.format import manifest as manifests
-from jaxckpt.format.array_file import LARGEST_HEADER, FilledFile
+from jaxckpt.format.array_file import LARGEST_HEADER, FileChunks, FilledFile
 from jaxckpt.format.checksums import checksum, hashed
 from jaxckpt.format.index import WrittenFile
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.removal import abandoned, delete_payload
-from jaxckpt.storage import Chunks, Location, Source
+from jaxckpt.storage import Location, Source
 from jaxckpt.storage.base import TEMPORARY_NAME
 from jaxckpt.threads import IO_THREADS, run_all
 
@@ -88,8 +88,7 @@ def write_one_file(
         )
     folder = location.parent
     folder.make_folder()
-    with contextlib.closing(file.data(progress=progress)) as data:
-        chunks: Chunks = itertools.chain([header], data)
+    with FileChunks(header, lambda: file.data(progress=progress)) as chunks:
         location.publish(chunks, len(header) + layout.data_size, replace=replace)
     with contextlib.suppress(CheckpointError):
         temporary = [entry for entry in folder.entries() if TEMPORARY_NAME.fullmatch(entry.name)]
@@ -102,7 +101,7 @@ def _checksums(file: FilledFile, progress: Progress) -> list[list[str]]:
     def of_share(thread: int) -> list[list[str]]:
         share = slice(count * thread // threads, count * (thread + 1) // threads)
         found: list[list[str]] = []
-        for run in hashed(
+        for _, run in hashed(
             file.contents[share],
             [each.block for each in file.layout.tensors[share]],
             found,

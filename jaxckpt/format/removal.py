@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterable
 
 from jaxckpt.errors import NotFoundError, StorageError
-from jaxckpt.format import names
+from jaxckpt.format import names, pins
 from jaxckpt.format.manifest import Manifest
+from jaxckpt.limits import MAX_MANIFEST_BYTES
 from jaxckpt.storage import Entry, Location
 from jaxckpt.threads import run_all
 
@@ -27,9 +28,31 @@ def unfinish(folder: Location) -> None:
             raise
 
 
-def delete(folder: Location, manifest: Manifest) -> None:
+def unfinish_unless_pinned(folder: Location) -> list[Entry] | None:
+    """Returns what is left in the folder, or None if the step stays. See `pins` for the order."""
+    manifest = (folder / names.MANIFEST).read_bytes(MAX_MANIFEST_BYTES)
+    if pins.is_pinned(folder):
+        return None
     unfinish(folder)
     entries = folder.entries()
+    if all(entry.name != names.PIN for entry in entries):
+        return entries
+    (folder / names.MANIFEST).publish_bytes(manifest, replace=True)
+    return None
+
+
+def delete_unless_pinned(folder: Location, manifest: Manifest) -> bool:
+    if (entries := unfinish_unless_pinned(folder)) is not None:
+        _delete_files(folder, manifest, entries)
+    return entries is not None
+
+
+def delete(folder: Location, manifest: Manifest) -> None:
+    unfinish(folder)
+    _delete_files(folder, manifest, folder.entries())
+
+
+def _delete_files(folder: Location, manifest: Manifest, entries: list[Entry]) -> None:
     if has_set_aside(entries):
         entries = [entry for entry in entries if entry.name in manifest.payload]
     delete_payload(folder, entries)
@@ -47,6 +70,9 @@ def set_aside(folder: Location, reason: str) -> None:
         manifest = (folder / names.MANIFEST).read_bytes()
         (folder / names.set_aside_manifest(reason)).publish_bytes(manifest, replace=False)
     unfinish(folder)
+    if pins.is_pinned(folder):  # The pin stays with these files, not with the number.
+        (folder / names.PIN_OF_SET_ASIDE).publish_bytes(b"", replace=True)
+        (folder / names.PIN).delete()
 
 
 def has_set_aside(entries: Iterable[Entry]) -> bool:

@@ -104,6 +104,17 @@ def _only_progress(words: list[str]) -> bool:
     return is_bare and bool(set(words) & (_PROGRESS | {"pkl", "pickle", "dill"}))
 
 
+def names_a_checkpoint(name: str) -> bool:
+    """As in `ckpt_20` and `gpt_model-20`, but not `ckpt_20_samples`."""
+    return bool(
+        (_CHECKPOINT | _MODEL) & set([w for w in _words_in(name) if w not in _PROGRESS][-1:])
+    )
+
+
+def names_a_step(name: str) -> bool:
+    return set(_words_in(name)) <= _PROGRESS | {"global"}
+
+
 def precedence(name: str) -> int:
     """Lower for the series of files that is more likely the run's own."""
     words = set(_words_in(name)) - _SURE_ENDINGS.difference({"ckpt"}) - _LIKELY_ENDINGS - {"tar"}

@@ -1,7 +1,6 @@
 """Streams a checkpoint into one safetensors file, or a sharded set with its index."""
 
 import contextlib
-import itertools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -19,12 +18,13 @@ from jaxckpt.format.array_file import (
     LARGEST_HEADER,
     SAFETENSORS_DTYPES,
     ArrayFile,
+    FileChunks,
     FilledFile,
     Keys,
     Tensor,
 )
 from jaxckpt.format.checkpoint import Checkpoint
-from jaxckpt.storage import Chunks, Location
+from jaxckpt.storage import Location
 from jaxckpt.text import listing, shown
 
 _ENDING = ".safetensors"
@@ -187,8 +187,7 @@ def _publish(
             "These are too many leaves for one safetensors file. Set max_file_size."
         )
     filled = FilledFile(file, [Request(arrays[tensor.array]) for tensor in file.tensors])
-    with contextlib.closing(filled.data(progress=progress)) as data:
-        chunks: Chunks = itertools.chain([header], data)
+    with FileChunks(header, lambda: filled.data(progress=progress)) as chunks:
         place.publish(chunks, len(header) + file.data_size, replace=replace)
 
 

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jaxckpt.cluster import Cluster
 from jaxckpt.errors import CheckpointError
 from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.restoring.echoes import Echoes
 from jaxckpt.restoring.options import LoadOptions, Restored
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.relay import Relay
@@ -16,6 +17,15 @@ from jaxckpt.storage import Location
 Result = TypeVar("Result")
 
 
+class Outcome(NamedTuple):
+    restored: Restored
+    identity: str
+    """Of the checkpoint that was read."""
+    echoes: Echoes
+    size: int
+    """Of the arrays that this host read."""
+
+
 def restore_together(
     cluster: Cluster,
     location: Location,
@@ -23,8 +33,7 @@ def restore_together(
     like: Any,
     options: LoadOptions,
     host_memory: int | None,
-) -> tuple[Restored, str]:
-    """Also returns the identity of the checkpoint that was read."""
+) -> Outcome:
     with contextlib.ExitStack() as cleanup:
         opened: list[Checkpoint] = []
 
@@ -62,5 +71,7 @@ def restore_together(
         restore = on_all_hosts(
             "match its template", lambda: Restore(checkpoint, like, options, loads)
         )
+        size = loads.size
         on_all_hosts("read the checkpoint", restore.read)
-        return on_all_hosts("finish the restore", restore.finish), checkpoint.identity
+        restored = on_all_hosts("finish the restore", restore.finish)
+        return Outcome(restored, checkpoint.identity, Echoes(restore.updates), size)

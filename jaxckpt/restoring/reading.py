@@ -40,6 +40,10 @@ class Loads:
         self._staying: list[Assembly] = []
         self._passing: list[Assembly] = []
 
+    @property
+    def size(self) -> int:
+        return sum(request.nbytes for _, each in self._all for request in each.requests)
+
     def add(self, name: str, array: LazyArray, target: Target) -> Assembly:
         """Its `result` is there once the loads are finished."""
         if array.dtype != target.dtype:

@@ -53,6 +53,10 @@ class Restore:
             self._recipe = self._match(like, root)
         self._report(has_template=like is not None, root=root)
 
+    @property
+    def updates(self) -> list[in_place.Update]:
+        return self._matcher.updates
+
     def read(self) -> None:
         with collection_paused():
             self._loads.read()

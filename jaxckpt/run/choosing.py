@@ -11,6 +11,7 @@ from jaxckpt.errors import (
     CorruptError,
     NotFoundError,
     StorageError,
+    UnsupportedError,
 )
 from jaxckpt.format import names
 from jaxckpt.format.manifest import read_manifest
@@ -90,7 +91,10 @@ def _choose_other(path: Location, step: int | None, below: int | None) -> Choice
         return None
     if below is None and interop.is_checkpoint(path):
         return Choice("single", "", step)
-    if steps := interop.find_steps(path):
+    steps = interop.find_steps(path)
+    if step is None:
+        _refuse_unreadable(path, steps)
+    if steps:
         if step is None:
             step = max((each for each in steps if below is None or each < below), default=None)
         elif step not in steps:
@@ -124,6 +128,7 @@ def _refuse_to_start_over(run: Location) -> None:
             "or open it with read_only=True."
         )
     steps = interop.find_steps(run)
+    _refuse_unreadable(run, steps)
     others = [steps[max(steps)]] if steps else interop.find_any(run)
     if not others and interop.is_checkpoint(run):
         others = [run]
@@ -140,8 +145,17 @@ def _refuse_to_start_over(run: Location) -> None:
     if unfinished := list(listing.step_entries(run)):
         logger.warning(
             "Starting from step 0: no step in %s has a %s. What is left of steps %s is deleted "
-            "once a later step is saved.", run, names.MANIFEST, unfinished[-10:],
+            "at the first save.", run, names.MANIFEST, unfinished[-10:],
         )  # fmt: skip
+
+
+def _refuse_unreadable(folder: Location, readable: dict[int, Location]) -> None:
+    if newest := interop.newest_unreadable(folder, readable):
+        older = f" To take the older one, name it: {readable[max(readable)]}" if readable else ""
+        raise UnsupportedError(
+            f"The newest checkpoint in {folder} is {newest.name}, in a form that jaxckpt cannot "
+            f"read. Unpack or convert it, or move it away.{older}"
+        )
 
 
 def _best_step(run: Location) -> int:

@@ -1,5 +1,6 @@
 """Opens the checkpoint that a path and a step mean, falling back past damage."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,6 +8,7 @@ from typing import TypeVar
 from jaxckpt import interop
 from jaxckpt.cluster import Cluster
 from jaxckpt.errors import (
+    ConflictError,
     CorruptError,
     NotFoundError,
     StepChangedError,
@@ -99,6 +101,31 @@ def use_sound(
             if cluster.index == 0:
                 logger.warning("Step %d is damaged; trying the one before. %s", choice.step, error)
     raise StorageError(f"The steps in {path} are pruned faster than they can be read. Keep more.")
+
+
+def check_host_0_sees_the_run(cluster: Cluster, run: Location) -> None:
+    """After a restart, process 0 can be another machine, on whose own disk the run is not."""
+
+    def newest() -> int:
+        if cluster.index and run.local_path:
+            with contextlib.suppress(StorageError):  # Only host 0 needs the folder.
+                return _newest_or_less(run)
+        return -1
+
+    def compare(seen: list[int]) -> None:
+        if (step := max(seen)) >= 0 and step > (own := _newest_or_less(run)):
+            raise ConflictError(
+                f"Host {seen.index(step)} sees step {step} in {run}, but host 0 sees "
+                f"{'no step' if own < 0 else f'only step {own}'}: process 0 may now be another "
+                "machine. Copy the folder to host 0, or use one that all hosts share. To start "
+                "from what host 0 has, delete the other copy."
+            )
+
+    cluster.together("look for the run", newest, compare)
+
+
+def _newest_or_less(run: Location) -> int:
+    return -1 if (step := listing.newest_step(run)) is None else step
 
 
 def use_checkpoint(

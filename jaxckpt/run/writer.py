@@ -4,7 +4,9 @@ It commits and deletes only while the run's newest step is still the one that it
 or first saw. Steps are compared by token, as a number comes again after a rewind.
 """
 
+import bisect
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Container, Iterable
@@ -23,14 +25,17 @@ from jaxckpt.format.attempt import Attempt
 from jaxckpt.format.manifest import Manifest, write_manifest
 from jaxckpt.policy import Keep
 from jaxckpt.run import listing
+from jaxckpt.run.leftovers import clear_dead_attempts
 from jaxckpt.run.retention import Retention
 from jaxckpt.saving.destinations import Admission
-from jaxckpt.storage import Entry, Location
+from jaxckpt.storage import Entry, Location, probe
+from jaxckpt.threads import run_all
 
 logger = logging.getLogger("jaxckpt")
 
-_PROBE = ".jaxckpt-probe"
 _UNSUPPORTED = "unsupported"
+_OLDER_FOLDERS_CLEARED = 16
+"""A long run's first save must not wait for a look into every step. Retention looks afterwards."""
 
 
 class _Head(NamedTuple):
@@ -48,17 +53,22 @@ _EMPTY = _Head(-1)
 class RunWriter:
     """A `Destination` for saves."""
 
-    def __init__(self, run: Location, keep: Keep) -> None:
+    def __init__(self, run: Location, keep: Keep, beat: Callable[[], None] = lambda: None) -> None:
         self.run = run
-        self._retention = Retention(run, keep)
+        self._retention = Retention(run, keep, beat)
         self._head: _Head | None = None
         self._in_doubt: set[str] = set()
         """The tokens of commits that failed, and may have worked all the same."""
+        self._may_have_leftovers = True
 
     def check_writable(self) -> None:
-        self.run.make_folder()
-        (self.run / _PROBE).write([b"\n"], 1)
-        (self.run / _PROBE).delete()
+        try:
+            probe.try_commit(self.run)
+        except StorageError as error:
+            # A dead attempt may have filled the disk. The first save clears it away.
+            steps = listing.step_entries(self.run) if probe.is_full(error) else {}
+            if len(listing.committed_among(self.run, steps)) == len(steps):
+                raise
 
     def resumed(
         self, step: int | None, token: str | None = None, damaged: list[int] | None = None
@@ -76,7 +86,7 @@ class RunWriter:
             self._head = _Head(step, token, True)
 
     def found_damaged(self, step: int) -> None:
-        self._retention.remember(step, None)
+        self._retention.leave_alone(step)
 
     def location_of(self, step: int | None) -> Location:
         return listing.step_location(self.run, step or 0)
@@ -97,12 +107,34 @@ class RunWriter:
             "sets the later steps aside."
         )
 
+    def make_room(self, attempt: Attempt) -> None:
+        """Clears dead attempts away, at a job's first save and after one that failed."""
+        if not self._may_have_leftovers:
+            return
+
+        def clear(step: int) -> None:
+            folder = self.location_of(step)
+            clear_dead_attempts(folder, attempt.token)
+            folder.remove_folder()
+
+        entries = listing.step_entries(self.run)
+        head = self._check_alone(entries)
+        steps = [step for step, entry in entries.items() if not entry.is_link]
+        first = max(0, bisect.bisect(steps, head.step) - _OLDER_FOLDERS_CLEARED)
+        try:
+            run_all(clear, steps[first:], self.run.requests_at_once)
+        except StorageError as error:
+            logger.warning("What an earlier save left could not be deleted. %s", error)
+        self._may_have_leftovers = False
+
     def commit(
         self, attempt: Attempt, manifest: Manifest, existing: Manifest | None
     ) -> Callable[[], None]:
         entries = listing.step_entries(self.run)
         head = self._check_alone(entries)
         if existing is None or manifest.token != existing.token:
+            rules = self._retention.rules_for(manifest.step or 0, head.step, head.token)
+            manifest = dataclasses.replace(manifest, lasting=rules)
             self._commit(attempt, manifest, existing, head)
             before, entries = entries, listing.step_entries(self.run)
             self._check_after_commit(attempt.folder, manifest, head, before, entries)
@@ -131,13 +163,11 @@ class RunWriter:
             self._own_manifest(head)
         self._in_doubt.add(manifest.token)
         try:
-            attempt.commit(manifest, replacing=replacing.payload if replacing else None)
+            attempt.commit(manifest, replacing, replace=replacing is not None)
         except CheckpointError as error:
             if self._is_there(manifest):
                 self._advance(manifest)
-            elif isinstance(error, ConflictError) or (
-                not replacing and listing.is_committed(self.run, step)
-            ):
+            elif not replacing and listing.is_committed(self.run, step):
                 raise self._other_job(step) from error
             else:
                 self.explain_failure()
@@ -181,7 +211,7 @@ class RunWriter:
         assert manifest.step is not None
         self._head = _Head(manifest.step, manifest.token, True)
         self._in_doubt.clear()
-        self._retention.remember(manifest.step, manifest.summary(manifest.step))
+        self._retention.remember(manifest)
 
     def _set_aside(self, step: int, reason: str) -> None:
         self._retention.forget(step)
@@ -229,6 +259,7 @@ class RunWriter:
 
     def explain_failure(self) -> None:
         """A job that takes the run over clears our files away, which looks like a bad disk."""
+        self._may_have_leftovers = True
         with contextlib.suppress(StorageError):
             self._check_alone(listing.step_entries(self.run))
 

@@ -12,6 +12,9 @@ from jaxckpt.text import parse_size
 # The flags then count as the calling program's own, and its --help lists them.
 flags.disclaim_key_flags()
 
+_FOR_MEMORY = ("staging", "host_memory")
+_YIELDING = (*_FOR_MEMORY, "max_failed_saves")
+
 
 class _YieldingFlag(flags.Flag[Any]):
     """A program's own flag of this name wins, whether it is defined earlier or later."""
@@ -75,6 +78,12 @@ def define_checkpoint_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None
             None,
             "The most that a save or restore holds on one host, such as 8GiB.",
         ),
+        _YieldingFlag(
+            flags.IntegerParser(lower_bound=0),
+            "max_failed_saves",
+            "0",
+            "How many saves in a row may fail, with a warning, before the job does.",
+        ),
     ):
         if flag.name not in flag_values:
             flags.DEFINE_flag(flag, flag_values)
@@ -117,11 +126,15 @@ def checkpointer_from_flags(
         "gather": flag_values.gather,
         "timeout_secs": flag_values.host_timeout,
     }
-    return Checkpointer(**from_flags | memory_options(flag_values) | options)
+    return Checkpointer(**from_flags | _unless_yielded(flag_values, _YIELDING) | options)
 
 
 def memory_options(flag_values: flags.FlagValues = flags.FLAGS) -> dict[str, Any]:
-    ours = (flag_values[name] for name in ("staging", "host_memory") if name in flag_values)
+    return _unless_yielded(flag_values, _FOR_MEMORY)
+
+
+def _unless_yielded(flag_values: flags.FlagValues, names: tuple[str, ...]) -> dict[str, Any]:
+    ours = (flag_values[name] for name in names if name in flag_values)
     return {flag.name: flag.value for flag in ours if isinstance(flag, _YieldingFlag)}
 
 

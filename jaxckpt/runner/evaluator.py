@@ -18,6 +18,7 @@ from jaxckpt.runner.config import plain_settings
 from jaxckpt.runner.console import say, say_differences
 from jaxckpt.runner.experiment import Experiment
 from jaxckpt.runner.results import Interrupted, evaluate
+from jaxckpt.runner.start_up import StartUp
 from jaxckpt.runner.watchlist import Watchlist
 from jaxckpt.storage import locate
 from jaxckpt.trackers.group import TrackerGroup
@@ -25,8 +26,9 @@ from jaxckpt.trackers.group import TrackerGroup
 FLAGS = flags.FLAGS
 
 
-def evaluate_run(kind: type[Experiment[Any]]) -> None:
-    with checkpointer_from_flags(read_only=True, replicated=kind.replicated) as run:
+def evaluate_run(kind: type[Experiment[Any]], start_up: StartUp) -> None:
+    run = checkpointer_from_flags(read_only=True, replicated=kind.replicated)
+    with start_up.handing_over_to(run):
         try:
             _Evaluator(kind, run).follow()
         except Interrupted:

@@ -1,5 +1,6 @@
 """The process around a job: its flags, its place among the hosts, and how it ends."""
 
+import functools
 import math
 import os
 import signal
@@ -16,6 +17,7 @@ from jaxckpt.runner.command_line import define_flags, parse_command_line
 from jaxckpt.runner.console import quiet_logs
 from jaxckpt.runner.evaluator import evaluate_run
 from jaxckpt.runner.experiment import Experiment
+from jaxckpt.runner.start_up import StartUp
 from jaxckpt.runner.training import train
 from jaxckpt.text import printable_lines
 
@@ -40,20 +42,23 @@ def main(experiment: type[Experiment[Any]], argv: Sequence[str] | None = None) -
         return args[:1]
 
     define_flags(experiment)
-    app.run(lambda _: _run(experiment), None if argv is None else list(argv), flags_parser=parse)
+    with StartUp() as start_up:
+        arguments = None if argv is None else list(argv)
+        app.run(lambda _: _run(experiment, start_up), arguments, flags_parser=parse)
 
 
-def _run(kind: type[Experiment[Any]]) -> None:
+def _run(kind: type[Experiment[Any]], start_up: StartUp) -> None:
     try:
         quiet_logs()
-        _join_job()
+        _join_job(start_up)
         if jax.process_index() != 0:
             quiet_logs(only_warnings=True)
-        (train if FLAGS.mode == "train" else evaluate_run)(kind)
+        (train if FLAGS.mode == "train" else evaluate_run)(kind, start_up)
     except Preempted:
         # A scheduler signals each host in turn, and a late signal must not end one at the exit
         # barrier: JAX would then abort the others.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
         raise
     except app.UsageError as error:
         _fail(str(error), _USAGE_STATUS)
@@ -69,22 +74,24 @@ def _run(kind: type[Experiment[Any]]) -> None:
         _exit(1)
 
 
-def _join_job() -> None:
+def _join_job(start_up: StartUp) -> None:
     address = FLAGS.coordinator_address
     if address is None and not FLAGS.detect_cluster:
         return
     # That service's SIGTERM handler would swallow a signal that comes outside a Checkpointer.
     jax.config.update("jax_enable_preemption_service", False)
     is_loopback = address is not None and address.startswith(("127.", "localhost:", "[::1]:"))
+    join = functools.partial(
+        jax.distributed.initialize,
+        address,
+        FLAGS.num_processes,
+        FLAGS.process_id,
+        cluster_detection_method=None if FLAGS.detect_cluster else "deactivate",
+        initialization_timeout=math.ceil(max(FLAGS.host_timeout, 300)),
+        coordinator_bind_address=address if is_loopback else None,
+    )
     try:
-        jax.distributed.initialize(
-            address,
-            FLAGS.num_processes,
-            FLAGS.process_id,
-            cluster_detection_method=None if FLAGS.detect_cluster else "deactivate",
-            initialization_timeout=math.ceil(max(FLAGS.host_timeout, 300)),
-            coordinator_bind_address=address if is_loopback else None,
-        )
+        start_up.wait_for_hosts(join)
     except (ValueError, RuntimeError) as error:
         raise app.UsageError(f"cannot join the job: {error}") from error
     if jax.process_count() > 1 and jax.default_backend() == "cpu":

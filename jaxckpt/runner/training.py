@@ -19,6 +19,7 @@ from jaxckpt.runner.config import plain_settings
 from jaxckpt.runner.console import describe_cost, say, say_differences, show_progress
 from jaxckpt.runner.experiment import Experiment
 from jaxckpt.runner.results import Interrupted, best_metric_name, evaluate, to_numbers
+from jaxckpt.runner.start_up import StartUp
 from jaxckpt.storage import locate
 from jaxckpt.text import counted
 from jaxckpt.trackers.group import TrackerGroup
@@ -26,7 +27,7 @@ from jaxckpt.trackers.group import TrackerGroup
 FLAGS = flags.FLAGS
 
 
-def train(kind: type[Experiment[Any]]) -> None:
+def train(kind: type[Experiment[Any]], start_up: StartUp) -> None:
     started = time.monotonic()
     checkpointer = checkpointer_from_flags(
         best_metric=best_metric_name(kind), best_mode=kind.best_mode, replicated=kind.replicated
@@ -37,8 +38,7 @@ def train(kind: type[Experiment[Any]]) -> None:
         say(describe_cost(cost.saves, cost.bytes, cost.blocked_secs, secs))
 
     try:
-        # Entered first, so that a signal during a long start-up is heeded too.
-        with checkpointer:
+        with start_up.handing_over_to(checkpointer):
             trained = _Trainer(kind, checkpointer).run()
     except Preempted:
         say_cost()
@@ -154,7 +154,7 @@ class _Trainer:
         if cut_short or (checkpointer.preempted() and not is_last):
             checkpointer.wait()
             say(f"Stopping on a signal. Step {step} is saved in {self._folder}.")
-            raise Preempted
+            raise Preempted(step=step)
 
 
 class _OnDemand(Mapping[str, float]):

@@ -18,7 +18,7 @@ class Wishes(NamedTuple):
     """Each holds for all hosts if it holds for any, so that all take the same steps."""
 
     overwrites: bool = False
-    is_signalled: bool = False
+    signal: int = 0
     is_capped: bool = False
 
 
@@ -63,9 +63,9 @@ def agree(
         assert description is not None
         steps, all_wishes, outlines, copies = zip(*reports, strict=True)
         checks.check_together(steps, description)
-        joined = Wishes(*map(any, zip(*all_wishes, strict=True)))
+        joined = Wishes(*map(max, zip(*all_wishes, strict=True)))
         follows, existing = destination.admit(step)
-        labels = label(joined.is_signalled)._asdict()
+        labels = label(bool(joined.signal))._asdict()
         manifest = Manifest(
             token=names.new_token(), follows=follows, step=step, saved_at=time.time(), **labels
         )
@@ -82,7 +82,7 @@ def agree(
     assert description is not None
     if odd_host:
         checks.explain_different_trees(cluster, description, odd_host)
-    attempt = Attempt(destination.location_of(step), token)
+    attempt = Attempt(destination.location_of(step), token, destination.make_room)
     return Agreement(
         step, description, attempt, Wishes(*joined), copies_match, repeats, manifest, existing
     )

@@ -12,16 +12,21 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from typing import TypeAlias
 
-logger = logging.getLogger("jaxckpt")
+from jaxckpt.saving.watchdog import end_now
+
+OnFailure: TypeAlias = Callable[[BaseException], None]
 
 
 class _Write:
-    def __init__(self, work: Callable[[], None], on_failure: Callable[[], None]) -> None:
+    def __init__(self, work: Callable[[], None], on_failure: OnFailure) -> None:
         self.failure: BaseException | None = None
+        self.is_over = False
+        self.thread: threading.Thread | None = None
         self._unclaimed = [work]
         self._on_failure = on_failure
-        self._done_by: threading.Thread | None = None
+        self._is_given_up = False
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def launch(self) -> bool:
@@ -38,27 +43,40 @@ class _Write:
         if self._unclaimed:
             self.launch()
         # Not `join` alone: once interrupted, it takes a running thread for finished.
-        while self._done_by is None:
+        while not self.is_over:
             self._news.get()
         self._news.put(None)  # For any other thread that waits.
-        if self._done_by not in (threading.current_thread(), threading.main_thread()):
-            self._done_by.join()
+        if self.thread and self.thread is not threading.main_thread() and not self._is_given_up:
+            self.thread.join()
+
+    def give_up(self, error: BaseException) -> None:
+        """From another thread. Whatever the write does from now on is no news."""
+        if not self.is_over:
+            self._is_given_up = True
+            self._end(error)
 
     def _run(self) -> None:
         try:
             work = self._unclaimed.pop()
         except IndexError:  # It was launched twice.
             return
+        self.thread, failure = threading.current_thread(), None
         try:
             work()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold the snapshot.
-            self.failure = error
-            logger.error("A checkpoint could not be saved: %s", error)
-            self._on_failure()
+            failure = error
+        del work
+        if not self._is_given_up:
+            self._end(failure)
+
+    def _end(self, failure: BaseException | None) -> None:
+        try:
+            self.failure = failure
+            if failure:
+                self._on_failure(failure)
         finally:
-            del work
-            self._done_by = threading.current_thread()
+            self.is_over = True
             self._news.put(None)
 
 
@@ -67,13 +85,31 @@ _unheard: dict["Background", _Write] = {}
 
 
 class Background:
-    def __init__(self, on_failure: Callable[[], None]) -> None:
-        self._on_failure = on_failure
+    @property
+    def failure(self) -> BaseException | None:
+        """Of a finished write, until it is raised or dropped."""
+        return write.failure if (write := _unheard.get(self)) else None
 
-    def start(self, work: Callable[[], None]) -> None:
-        write = _unheard[self] = _Write(work, self._on_failure)
+    def start(self, work: Callable[[], None], on_failure: OnFailure) -> None:
+        write = _unheard[self] = _Write(work, on_failure)
         if not write.launch():
             self.raise_failure()
+
+    def is_busy(self) -> bool:
+        return (write := _unheard.get(self)) is not None and not write.is_over
+
+    def is_this_thread(self) -> bool:
+        write = _unheard.get(self)
+        return (
+            write is not None and not write.is_over and write.thread is threading.current_thread()
+        )
+
+    def give_up(self, error: BaseException) -> None:
+        if write := _unheard.get(self):
+            write.give_up(error)
+
+    def drop_failure(self) -> None:
+        _unheard.pop(self, None)
 
     def finish(self) -> None:
         """Waits for the write in flight."""
@@ -98,9 +134,7 @@ def _fail_the_program() -> None:
                 f"jaxckpt: the last save failed. {type(error).__name__}: {error}", file=sys.stderr
             )
         logging.shutdown()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)  # An `atexit` handler has no other way to set the exit status.
+        end_now(1)  # An `atexit` handler has no other way to set the exit status.
 
 
 os.register_at_fork(after_in_child=_unheard.clear)

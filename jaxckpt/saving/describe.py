@@ -12,6 +12,7 @@ from jaxckpt.arrays.kinds import describe, summary
 from jaxckpt.arrays.lazy import LazyArray, MemoryArray
 from jaxckpt.arrays.placement import Placement, is_whole_on, on_host
 from jaxckpt.arrays.spec import ArraySpec, SpecMembers
+from jaxckpt.cluster import job_size
 from jaxckpt.devices import shardings
 from jaxckpt.devices.programs import apart_from_the_callers
 from jaxckpt.devices.torch_tensors import TorchArray
@@ -77,14 +78,33 @@ def describe_state(
 ) -> Description:
     flat, walk = Flat(state), _Walk(Subtrees("replicated", replicated), allow_pickle, viewpoint)
     tree = fold(flat.root, walk.common_leaf, _stored_branch)
-    for branch in flat.branches if walk.replicated.unused else ():
-        _ = branch.name in walk.replicated  # An empty subtree is a match too.
-    if walk.replicated.unused:
-        raise MismatchError(
-            f"replicated names {min(walk.replicated.unused)!r}, which is not in the state."
-        )
+    walk.check_all_replicated_are_in(flat)
     pickled, values = pickling.dumps(flat, walk.unknown) if allow_pickle else (None, [])
     return walk.description(tree, values, pickled)
+
+
+def check_savable(
+    state: Any, root: str, skip: str | Sequence[str], replicated: Replicated, allow_pickle: bool
+) -> None:
+    """Raises what a save would, except for skipped leaves and arrays that have no values yet.
+
+    `state` is the subtree at `root`.
+    """
+    flat, skipped = Flat(state, root), Subtrees("skip", skip, root)
+    viewpoint = Viewpoint(*[job_size()[0]] * 2)
+    walk = _Walk(Subtrees("replicated", replicated, root), allow_pickle, viewpoint, is_trial=True)
+    for leaf in flat.leaves:
+        if leaf.name in skipped:
+            leaf.value = None
+    fold(
+        flat.root,
+        walk.common_leaf,
+        lambda branch, inner: None if branch.name in skipped else _stored_branch(branch, inner),
+    )
+    if not root:
+        walk.check_all_replicated_are_in(flat)
+    if walk.unknown:
+        pickling.dumps(flat, walk.unknown)
 
 
 def describe_stored(
@@ -105,6 +125,7 @@ class _Walk:
     allow_pickle: bool
     viewpoint: Viewpoint
     keeps_objects: bool = False
+    is_trial: bool = False
 
     def __post_init__(self) -> None:
         self.unknown: list[Leaf] = []
@@ -126,6 +147,14 @@ class _Walk:
         spanning.sort(key=lambda each: (each.reach != "sharded", each.name))
         others = [each for each in self._arrays if each.reach in ("local", "own")]
         return Description(tree, spanning + others, self._leaves, self._own, object_arrays, pickled)
+
+    def check_all_replicated_are_in(self, flat: Flat) -> None:
+        for branch in flat.branches if self.replicated.unused else ():
+            _ = branch.name in self.replicated  # An empty subtree is a match too.
+        if self.replicated.unused:
+            raise MismatchError(
+                f"replicated names {min(self.replicated.unused)!r}, which is not in the state."
+            )
 
     def common_leaf(self, leaf: Leaf) -> Any:
         name, value = leaf.name, leaf.value
@@ -177,6 +206,8 @@ class _Walk:
     ) -> Any:
         """The lazy array that stands for the value; None if it is no array."""
         spec, sharding = describe(value), None
+        if spec is not None and self.is_trial:
+            return spec  # A template's array may be abstract, donated, or on other devices.
         if spec is not None:
             has_device_axis = has_device_axis and spec.kind != "scalar"
             value = _checked(name, value, spec, has_device_axis)

@@ -26,6 +26,9 @@ class Destination(Protocol):
     def admit(self, step: int | None) -> Admission:
         """Raises if that step may not be saved now."""
 
+    def make_room(self, attempt: Attempt) -> None:
+        """Before the attempt first writes."""
+
     def commit(
         self, attempt: Attempt, manifest: Manifest, existing: Manifest | None
     ) -> Callable[[], None]:
@@ -55,13 +58,16 @@ class Single(NamedTuple):
             )
         return Admission()
 
+    def make_room(self, attempt: Attempt) -> None:
+        pass
+
     def commit(
         self, attempt: Attempt, manifest: Manifest, existing: Manifest | None
     ) -> Callable[[], None]:
-        replaced = frozenset[str]() if self.overwrite else None
+        previous = None
         with contextlib.suppress(NotFoundError, CorruptError):
-            replaced = read_manifest(self.location).payload if self.overwrite else None
-        attempt.commit(manifest, replacing=replaced)
+            previous = read_manifest(self.location) if self.overwrite else None
+        attempt.commit(manifest, previous, replace=self.overwrite)
         return lambda: None
 
     def explain_failure(self) -> None:

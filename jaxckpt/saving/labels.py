@@ -16,7 +16,7 @@ from jaxckpt.buffers import Array
 from jaxckpt.cluster import job_size
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.policy import BestRule
-from jaxckpt.text import shown
+from jaxckpt.text import listing, shown
 from jaxckpt.tree.containers import assemble
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold, plain_key
 from jaxckpt.tree.stored import SCALAR_TYPES, Fields
@@ -38,7 +38,7 @@ class Labeller:
 
     def __init__(self, best: BestRule | None) -> None:
         self._best = best
-        self._has_checked_metric = False
+        self._has_warned = False
 
     def labels(self, metrics: Any, metadata: Any, is_last_chance: bool) -> Labels:
         labels = Labels(job_size()[1], {}, {}, self._best)
@@ -49,15 +49,16 @@ class Labeller:
             if not is_last_chance:
                 raise
             logger.warning("The job is ending, so the step is saved without this. %s", error)
-        if self._best and labels.metrics and not self._has_checked_metric:
-            self._has_checked_metric = True
+        if self._best and self._best.metric not in labels.metrics and not self._has_warned:
+            self._has_warned = True
             near = difflib.get_close_matches(self._best.metric, labels.metrics, 1)
-            if near and near != [self._best.metric]:
-                logger.warning(
-                    "Keep goes by the metric %r, which this step lacks. Did you mean %r?",
-                    self._best.metric,
-                    near[0],
-                )
+            logger.warning(
+                "Keep goes by the metric %r. This step lacks it, so it cannot be the best. "
+                "Its metrics are: %s.%s",
+                self._best.metric,
+                listing([shown(name) for name in labels.metrics]) or "none",
+                f" Did you mean {near[0]!r}?" if near else "",
+            )
         return labels
 
 

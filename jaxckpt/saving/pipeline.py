@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ from jaxckpt.saving.plan import Batch, Plan, Planner, plan_one_file
 from jaxckpt.saving.repeating import judge_repeat
 from jaxckpt.saving.sharing import Sharing
 from jaxckpt.saving.staging import Budget, Staged, Stager, Staging
+from jaxckpt.saving.watchdog import Pulse
 from jaxckpt.saving.writing import (
     HostWriter,
     forwarded_size,
@@ -44,7 +46,8 @@ class Pending(NamedTuple):
 
     size: int | None
     """Of the arrays. None if the step was there, and only gets new labels."""
-    finish: Callable[[], None]
+    finish: Callable[[Callable[[Manifest], None]], None]
+    """Calls its argument on host 0, once the step is durable and before anything is tidied."""
 
 
 class _Snapshot(NamedTuple):
@@ -70,14 +73,14 @@ class Saver:
         budget: Budget,
         staging: Staging = "host",
         gather: bool = False,
-        progress: Progress = unwatched,
+        pulse: Pulse | None = None,
     ) -> None:
         self.stager = Stager(staging)
         self._cluster = cluster
         self._background = cluster.channel("background")
         self._destination = destination
         self._budget = budget
-        self._progress = progress
+        self._pulse = pulse or Pulse()
         self._sharing = Sharing(cluster, gather)
         self._planner = Planner(cluster.index, gather=gather)
         self._has_compared_copies = False
@@ -118,7 +121,7 @@ class Saver:
             staged = self.stager.stage(
                 *filled(batch, description), is_gathered=bool(batch.gathered)
             )
-            with self._failure_explained():
+            with self._writing_to(attempt):
                 written.extend(self._writer(attempt).write_arrays(staged.borrowed, len(written)))
             kept.safe.extend(staged.safe)
             kept.buffer.extend(staged.buffer)
@@ -141,13 +144,16 @@ class Saver:
         snapshot: _Snapshot | None,
         manifest: Manifest | None,
         existing: Manifest | None,
+        announce: Callable[[Manifest], None],
     ) -> None:
         tidying = []
 
         def commit(reports: list[Any]) -> None:
             assert manifest is not None
             whole = manifest if snapshot is None else _completed(manifest, snapshot.common, reports)
-            tidying.append(self._destination.commit(attempt, whole, existing))
+            with self._pulse.during(f"commit {attempt.folder}"):
+                tidying.append(self._destination.commit(attempt, whole, existing))
+            announce(whole)
 
         with self._undone_on_failure(attempt):
             if snapshot is not None:
@@ -156,13 +162,14 @@ class Saver:
                 f"write step {step}", lambda: snapshot and self._write(attempt, snapshot), commit
             )
         for tidy in tidying:
-            tidy()
+            with self._pulse.during(f"delete the steps before {attempt.folder}"):
+                tidy()
 
     def _write(self, attempt: Attempt, snapshot: _Snapshot) -> list[Any]:
         """Returns this host's report."""
         cluster, writer, objects = self._background, self._writer(attempt), None
         files, written = snapshot.staged.safe, snapshot.written
-        with self._failure_explained(), contextlib.ExitStack() as cleanup:
+        with self._writing_to(attempt), contextlib.ExitStack() as cleanup:
             if snapshot.forwarded is not None and cluster.index:
                 pipe = cleanup.enter_context(Pipe(cluster, attempt.token, cluster.index))
                 writer = writer._replace(sink=forwarding(pipe))
@@ -175,20 +182,22 @@ class Saver:
             if snapshot.pickled is not None and cluster.index == 0:
                 objects = writer.write_bytes(names.objects_file(attempt.token), snapshot.pickled)
             entry = writer.write_index(written, snapshot.own, is_alone=snapshot.is_alone)
-        return [attempt.token, entry, objects]
+        nan_in = next((file.nan_in for file in written if file.nan_in is not None), None)
+        return [attempt.token, entry, objects, nan_in]
 
     def _writer(self, attempt: Attempt) -> HostWriter:
         host, memory = self._cluster.index, self._budget.working
-        return HostWriter(attempt.folder.write_files, attempt.token, host, memory, self._progress)
+        return HostWriter(attempt.folder.write_files, attempt.token, host, memory, self._pulse.beat)
 
     def _begin(self, cluster: Cluster, attempt: Attempt) -> None:
         """Only host 0 makes folders: one that another host made might be on that host alone."""
-        cluster.from_host_0("make the step's folder", self._failure_explained()(attempt.begin))
+        cluster.from_host_0("make the step's folder", self._writing_to(attempt)(attempt.begin))
 
     @contextlib.contextmanager
-    def _failure_explained(self) -> Iterator[None]:
+    def _writing_to(self, attempt: Attempt) -> Iterator[None]:
         try:
-            yield
+            with self._pulse.during(f"write to {attempt.folder}"):
+                yield
         except StorageError:
             if self._cluster.index == 0:
                 self._destination.explain_failure()
@@ -224,7 +233,8 @@ def save_alone(
             checks.compare_copies(cluster, agreement.description)
             _save_as_one_file(single, agreement, progress)
         else:
-            Saver(cluster, single, Budget(0, working), progress=progress).stage(agreement).finish()
+            saver = Saver(cluster, single, Budget(0, working), pulse=Pulse(progress))
+            saver.stage(agreement).finish(lambda manifest: None)
 
 
 def _save_as_one_file(single: Single, agreement: Agreement, progress: Progress) -> None:
@@ -235,7 +245,8 @@ def _save_as_one_file(single: Single, agreement: Agreement, progress: Progress) 
 
     def manifest_for(file: WrittenFile) -> Manifest:
         assert manifest is not None
-        return _completed(manifest, common, [[manifest.token, manifest_entry([file], own), None]])
+        report = [manifest.token, manifest_entry([file], own), None, None]
+        return _completed(manifest, common, [report])
 
     (file,) = filled(plan.batches[0], description)[1]
     write_one_file(single.location, file, manifest_for, progress, replace=single.overwrite)
@@ -250,7 +261,9 @@ def _encoded(description: Description, plan: Plan, host: int) -> tuple[dict[str,
 
 
 def _completed(manifest: Manifest, common: dict[str, Any], reports: list[Any]) -> Manifest:
-    tokens, entries, objects = zip(*reports, strict=True)
+    tokens, entries, objects, nans = zip(*reports, strict=True)
     if set(tokens) != {manifest.token}:
         raise HostError("The hosts wrote for different calls of save, so nothing was saved.")
+    nan_in = next((key for key in nans if key is not None), None)
+    manifest = dataclasses.replace(manifest, nan_in=nan_in)
     return manifest.holding({"objects": objects[0], "writers": list(entries), **common})

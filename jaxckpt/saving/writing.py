@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import itertools
+import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -13,13 +13,14 @@ from jaxckpt.buffers import MIB
 from jaxckpt.cluster.pipe import Pipe
 from jaxckpt.errors import CheckpointError, HostError, UnsupportedError
 from jaxckpt.format import names, values
-from jaxckpt.format.array_file import FilledFile
+from jaxckpt.format.array_file import FileChunks, FilledFile
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.index import WrittenFile, encode_index
+from jaxckpt.format.nan_sample import NanSample
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.limits import MAX_FORWARDED_BYTES
 from jaxckpt.saving.describe import Description
-from jaxckpt.storage import Chunks, Location, NewFile
+from jaxckpt.storage import Location, NewFile
 from jaxckpt.threads import IO_THREADS, run_all, threads_within
 
 _LARGEST_BATCH = 256 * MIB
@@ -46,15 +47,16 @@ class HostWriter(NamedTuple):
 
     def write_arrays(self, files: Sequence[FilledFile], first: int) -> list[WrittenFile]:
         """`first` is how many of this host's files are already written."""
-        written, new = [], []
+        written, new, samples = [], [], []
         with contextlib.ExitStack() as cleanup:
             for number, file in enumerate(files, first):
                 header, checksums = file.layout.header, list[list[str]]()
                 written.append(WrittenFile(file.layout, len(header), checksum(header), checksums))
-                data = cleanup.enter_context(
-                    contextlib.closing(file.data(checksums, self.progress, self.batch_size))
+                samples.append(NanSample([tensor.dtype for tensor in file.layout.tensors]))
+                data = functools.partial(
+                    file.data, checksums, self.progress, self.batch_size, samples[-1]
                 )
-                chunks: Chunks = itertools.chain([header], data)
+                chunks = cleanup.enter_context(FileChunks(header, data))
                 new.append(
                     NewFile(
                         names.arrays_file(self.token, self.host, number), written[-1].size, chunks
@@ -64,7 +66,12 @@ class HostWriter(NamedTuple):
                 [[each] for each in new] if self._are_too_large(files) else filter(None, [new])
             ):
                 self.sink(group, self.memory and self.memory // 2)
-        return written
+        return [
+            file
+            if (tensor := sample.tensor_with_nan()) is None
+            else file._replace(nan_in=file.layout.tensors[tensor].key)
+            for file, sample in zip(written, samples, strict=True)
+        ]
 
     def write_index(
         self, files: Sequence[WrittenFile], own: Any, *, is_alone: bool

@@ -15,11 +15,19 @@ from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias, cast
 import numpy as np
 
 from jaxckpt.buffers import Bytes
-from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
+from jaxckpt.errors import (
+    CheckpointError,
+    CorruptError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+)
 from jaxckpt.threads import IO_THREADS, run_all
 
 Chunks: TypeAlias = Iterable[bytes | Bytes]
-"""A file's content, in order. It is iterated once, and a chunk is valid until the next is taken.
+"""A file's content, in order. A chunk is valid until the next is taken.
+
+Unless it is an iterator, a storage may start it again after a failure.
 
 Taking a chunk must not read from a bucket: obstore cannot be called from inside its own upload.
 """
@@ -76,6 +84,14 @@ class Source(ABC):
 
     def cut_short(self) -> CorruptError:
         return CorruptError(f"{self.location} is cut short.")
+
+    def ended_early(self) -> CheckpointError:
+        """Why a service gave less than the file held when it was opened."""
+        if (size := self.location.size()) is None:
+            return self.location.gone()
+        if size < self.size:
+            return self.cut_short()
+        return StorageError(f"Cannot read {self.location}: the service sent less than it holds.")
 
     def __enter__(self) -> Self:
         return self
@@ -195,6 +211,12 @@ class Location(ABC):
 
     def missing(self) -> NotFoundError:
         return NotFoundError(f"There is no file {self}.")
+
+    def gone(self) -> CheckpointError:
+        """A service's "not found" would make a step look damaged, so a listing must agree."""
+        if Entry(self.name, False) in self.parent.entries():
+            return StorageError(f"Cannot read {self}: the service lists it, but does not find it.")
+        return self.missing()
 
     def _check_size(self, size: int, limit: int | None) -> None:
         if limit is not None and size > limit:

@@ -1,16 +1,20 @@
 """Requests to one bucket: time-outs, retries, and what obstore's errors mean."""
 
 import functools
+import logging
+import os
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jaxckpt.errors import CheckpointError, StorageError, UnsupportedError
 from jaxckpt.storage.bucket_settings import Environment, cloud_environment, settings_for
 from jaxckpt.text import printable
+
+logger = logging.getLogger("jaxckpt")
 
 Result = TypeVar("Result")
 
@@ -20,6 +24,7 @@ FIRST_PATIENCE_SECS = 10.0
 """The same for a bucket that has never answered, where a wrong address is the likelier cause."""
 FIRST_PAUSE_SECS = 0.1
 _LONGEST_PAUSE_SECS = 10.0
+_LOG_AFTER_SECS = 30.0
 
 _STATUS = re.compile(r"status code: (\d{3})")
 _WORTH_RETRYING = (408, 429)
@@ -46,6 +51,12 @@ class RequestError(StorageError):
         return StorageError, (str(self),)
 
 
+class _Stores(NamedTuple):
+    reader: Any
+    writer: Any
+    part_writer: Any
+
+
 class Client:
     def __init__(self, scheme: str, bucket: str, environment: Environment) -> None:
         try:
@@ -59,16 +70,40 @@ class Client:
         self.has_answered = False
         self._vague_error = obstore.exceptions.GenericError
         self._errors = (obstore.exceptions.BaseError, OSError, NotImplementedError)
-        settings = settings_for(scheme, environment)
+        self._bucket = bucket
+        self._settings = settings_for(scheme, environment)
+        self._kind = getattr(obstore.store, self._settings.store_class)
+        self._stores_by_process: dict[int, _Stores] = {}
+        self._stores()
+
+    @property
+    def reader(self) -> Any:
+        return self._stores().reader
+
+    @property
+    def writer(self) -> Any:
+        return self._stores().writer
+
+    @property
+    def part_writer(self) -> Any:
+        return self._stores().part_writer
+
+    def _stores(self) -> _Stores:
+        """In a forked child, the parent's connections wait for threads that are not there."""
+        if (stores := self._stores_by_process.get(os.getpid())) is None:
+            stores = self._stores_by_process[os.getpid()] = self._connect()
+        return stores
+
+    def _connect(self) -> _Stores:
+        settings = self._settings
 
         def make_store(retries: int, **timeouts: str) -> Any:
-            return getattr(obstore.store, settings.store_class)(
-                bucket,
+            return self._kind(
+                self._bucket,
                 client_options={"timeout": "180s", **timeouts, **settings.client},
                 retry_config={
                     "max_retries": retries,
-                    # Longer than one time-out, and shorter than a signature's five minutes.
-                    "retry_timeout": timedelta(seconds=2 * PATIENCE_SECS),
+                    "retry_timeout": timedelta(seconds=PATIENCE_SECS),
                     "backoff": {
                         "init_backoff": timedelta(seconds=FIRST_PAUSE_SECS),
                         "max_backoff": timedelta(
@@ -83,10 +118,14 @@ class Client:
         try:
             # obstore retries neither a reply that breaks off nor a cut create-if-absent, so `send`
             # does the retrying. Only obstore can send one part of an upload again.
-            self.reader = make_store(0, read_timeout="30s")
-            self.writer = make_store(0)
-            self.part_writer = make_store(20)
+            return _Stores(make_store(0, read_timeout="30s"), make_store(0), make_store(10_000))
         except (*self._errors, ValueError) as error:
+            if "Unable to decode service account file" in str(error):
+                raise StorageError(
+                    f"Cannot use {self.root}: obstore cannot use these Google credentials. It "
+                    "takes a service account's key, a user's login or the machine's own identity, "
+                    f"and no external_account or impersonation. ({_reason(error)})"
+                ) from error
             raise StorageError(f"Cannot use {self.root}: {_reason(error)}") from error
 
     def send(
@@ -95,10 +134,14 @@ class Client:
         request: Callable[[], Result],
         *,
         again: Callable[[], bool] = lambda: True,
+        advanced_at: Sequence[float] = (),
     ) -> Result:
-        """Returns `request()`, repeating it after a failure that may pass while `again()`."""
+        """Returns `request()`, repeating it after a failure that may pass while `again()`.
+
+        A long request adds to `advanced_at` as it goes, and the patience counts from there.
+        """
         patience = PATIENCE_SECS if self.has_answered else FIRST_PATIENCE_SECS
-        deadline = time.monotonic() + patience
+        started, has_logged = time.monotonic(), False
         pause = FIRST_PAUSE_SECS
         # Not the shared generator, whose state may be a part of the user's run.
         jitter = random.SystemRandom()
@@ -109,9 +152,14 @@ class Client:
                 raise
             except self._errors as error:
                 status = _status(error)
-                left = deadline - time.monotonic()
+                if pause == FIRST_PAUSE_SECS and self.has_answered and "TimedOut" in str(error):
+                    started = time.monotonic()  # Or one time-out would use up all the patience.
+                left = max([started, *advanced_at[-1:]]) + patience - time.monotonic()
                 if left <= 0 or not again() or not self._may_pass(error, status):
                     raise RequestError(f"Cannot {action}: {_reason(error)}", status) from error
+                if patience - left > _LOG_AFTER_SECS and not has_logged:
+                    has_logged = True
+                    logger.warning("Still trying to %s: %s", action, _reason(error))
                 time.sleep(min(left, pause * jitter.uniform(0.5, 1)))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECS)
             else:

@@ -1,9 +1,9 @@
 """Objects in S3, Google Cloud Storage and Azure, through obstore. A folder is only a prefix."""
 
 import contextlib
-import inspect
 import re
 import secrets
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -87,7 +87,7 @@ class BucketLocation(Location):
     def open(self) -> Source:
         size = self.size()
         if size is None:
-            raise self.missing()
+            raise self.gone()
         return _BucketSource(self, size)
 
     def read_bytes(self, limit: int | None = None) -> bytes:
@@ -151,18 +151,26 @@ class BucketLocation(Location):
             return
         self.make_folder()
         part_size = max(PART_SIZE, -(-size // _MOST_PARTS))
-        parts = _parts(chunks, part_size)
+        reached: list[float] = []  # When each part was first taken.
+
+        def parts() -> Iterator[Bytes]:
+            for number, part in enumerate(_parts(chunks, part_size)):
+                reached.extend([time.monotonic()] * (number == len(reached)))
+                yield part
+
+        # obstore sends a part again, but not after S3's RequestTimeout. Then all starts over.
         with self._stamped() as attributes:
             client.send(
                 action,
                 lambda: client.part_writer.put(
                     self._key,
-                    parts,
+                    parts(),
                     attributes=attributes,
                     chunk_size=part_size,
                     max_concurrency=parts_in_flight,
                 ),
-                again=lambda: inspect.getgeneratorstate(parts) == inspect.GEN_CREATED,
+                again=lambda: not (reached and isinstance(chunks, Iterator)),
+                advanced_at=reached,
             )
 
     def _create(self, data: bytes | Bytes) -> None:
@@ -246,12 +254,10 @@ class _BucketSource(Source):
             )
         except RequestError as error:
             if error.status == 416:
-                raise self.cut_short() from None
+                raise self.ended_early() from None
             raise
-        if data is None:
-            raise place.missing()
-        if len(data) != buffer.size:
-            raise self.cut_short()
+        if data is None or len(data) != buffer.size:
+            raise self.ended_early()
         buffer[:] = np.frombuffer(data, np.uint8)
 
 

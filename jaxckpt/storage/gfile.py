@@ -290,11 +290,13 @@ class _GfileSource(Source):
     def read_into(self, offset: int, buffer: Bytes) -> None:
         if not buffer.size:
             return
+        if offset + buffer.size > self.size:
+            raise self.cut_short()
         with self._handle_at(offset) as file:
             while buffer.size:
                 piece = file.read(min(buffer.size, _PIECE))
                 if not piece:
-                    raise self.cut_short()
+                    raise self.ended_early()
                 buffer[: len(piece)] = np.frombuffer(piece, np.uint8)
                 buffer = buffer[len(piece) :]
 
@@ -318,10 +320,8 @@ class _GfileSource(Source):
                 if file.tell() != offset:
                     file.seek(offset)
                 yield file
-            except errors.NotFoundError:
-                raise self.location.missing() from None
-            except errors.OutOfRangeError:
-                raise self.cut_short() from None
+            except (errors.NotFoundError, errors.OutOfRangeError):
+                raise self.ended_early() from None
             self._idle.append(file)  # Not after a failure, which a handle remembers.
         if self.location.read_ahead:
             self._keep_few_buffers()

@@ -15,7 +15,8 @@ from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source, tempo
 from jaxckpt.storage.write_race import goes_direct, race_on
 from jaxckpt.threads import run_all, threads_within
 
-_ABSENT = (FileNotFoundError, NotADirectoryError)
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+"""NFS gives the last for a file that another host has deleted."""
 _NOT_OFFERED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
@@ -25,6 +26,15 @@ def _attempt(action: str, place: Location) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(f"Cannot {action} {place}: {error.strerror or error}.") from error
+
+
+@contextlib.contextmanager
+def _unless_absent() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise
 
 
 def sync_descriptor(descriptor: int) -> None:
@@ -64,7 +74,7 @@ class LocalLocation(Location):
         return self._path
 
     def entries(self) -> list[Entry]:
-        with _attempt("list", self), contextlib.suppress(*_ABSENT), os.scandir(self._path) as found:
+        with _attempt("list", self), _unless_absent(), os.scandir(self._path) as found:
             return [
                 Entry(
                     each.name,
@@ -76,13 +86,13 @@ class LocalLocation(Location):
         return []
 
     def size(self) -> int | None:
-        with _attempt("look at", self), contextlib.suppress(*_ABSENT):
+        with _attempt("look at", self), _unless_absent():
             status = os.stat(self._path)
             return status.st_size if stat.S_ISREG(status.st_mode) else None
         return None
 
     def open(self) -> Source:
-        with _attempt("read", self), contextlib.suppress(*_ABSENT):
+        with _attempt("read", self), _unless_absent():
             # Without O_NONBLOCK, opening a named pipe would wait for ever.
             descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
             status = os.fstat(descriptor)
@@ -124,7 +134,7 @@ class LocalLocation(Location):
         self.parent.sync_folder()
 
     def delete(self) -> None:
-        with _attempt("delete", self), contextlib.suppress(*_ABSENT):
+        with _attempt("delete", self), _unless_absent():
             os.unlink(self._path)
 
     def remove_folder(self) -> None:
@@ -192,10 +202,12 @@ class _LocalSource(Source):
         self.wants_alignment = self._direct is not None
 
     def read_into(self, offset: int, buffer: Bytes) -> None:
-        with _attempt("read", self.location):
+        with _attempt("read", self.location), _unless_absent():
             start, end = self._read_whole_pages(offset, buffer)
             self._fill(self._cached, offset, buffer[:start])
             self._fill(self._cached, offset + end, buffer[end:])
+            return
+        raise self.location.missing()
 
     def close(self) -> None:
         for descriptor in (self._cached, self._direct):

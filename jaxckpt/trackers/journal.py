@@ -1,6 +1,8 @@
 """A growing file of records on any storage, which can be cut back to a step."""
 
 import atexit
+import contextlib
+import io
 import logging
 import os
 import re
@@ -41,6 +43,7 @@ def find_parts(folder: Location, layout: Layout) -> dict[int, Location]:
 class Journal:
     """A local file gets each record at once. Other storage gets them now and then, and at `flush`.
 
+    A local file is closed as seldom as others are uploaded: a mounted bucket uploads at each close.
     What a failed call could not do, the next one tries again, so an outage loses nothing.
     """
 
@@ -53,6 +56,7 @@ class Journal:
         self._uploaded = b""
         self._upload_due = 0.0
         self._synced = True
+        self._file: io.FileIO | None = None
 
     def append(self, record: bytes) -> None:
         self._waiting.append(record)
@@ -64,6 +68,7 @@ class Journal:
         """Removes the records that `keep` does not want, and stores those of `then`."""
         self._waiting = [*filter(keep, self._waiting), *then]
         self._filters.append(keep)
+        self._close_file()
         self._part = None
         self._open()
         self.flush()
@@ -75,6 +80,7 @@ class Journal:
             self._append_locally(self._open(), sync=True)
             self._folder.sync_folder()
             self._synced = True
+        _unwritten.discard(self)
 
     def _place(self, part: int) -> Location:
         return self._folder / self._layout.part_name(part)
@@ -106,32 +112,41 @@ class Journal:
         return kept
 
     def _write(self) -> None:
+        if self._folder.local_path:
+            self._synced = False
+            self._append_locally(self._open(), sync=False)
+            return
         try:
-            if self._folder.local_path:
-                self._synced = False
-                self._append_locally(self._open(), sync=False)
-            else:
-                self._upload(self._open())
+            self._upload(self._open())
         finally:
             # Counted from the end, or storage that takes long to fail would hold up every step.
             self._upload_due = time.monotonic() + UPLOAD_EVERY_SECS
-        _unwritten.discard(self)
 
     def _append_locally(self, part: int, *, sync: bool) -> None:
         path = self._place(part).local_path
         assert path is not None
         try:
-            with open(path, "ab", buffering=0) as file:
-                while self._waiting:
-                    written = file.write(self._waiting[0])
-                    if written < len(self._waiting[0]):  # The disk is full.
-                        file.truncate(file.tell() - written)
-                        raise OSError("only a part of a record was written")
-                    del self._waiting[0]
-                if sync:
-                    os.fsync(file.fileno())
+            file = self._file = self._file or io.FileIO(path, "ab")
+            while self._waiting:
+                written = file.write(self._waiting[0])
+                if written < len(self._waiting[0]):  # The disk is full.
+                    file.truncate(file.tell() - written)
+                    raise OSError("only a part of a record was written")
+                del self._waiting[0]
+            if sync:
+                os.fsync(file.fileno())
         except OSError as error:
+            self._close_file()
             raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
+        if sync or time.monotonic() >= self._upload_due:
+            self._close_file()
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with contextlib.suppress(OSError):  # The sync of a flush reports what failed.
+                file.close()
+            self._upload_due = time.monotonic() + UPLOAD_EVERY_SECS
 
     def _upload(self, part: int) -> None:
         if len(self._uploaded) >= PART_BYTES:
@@ -151,3 +166,7 @@ def _write_what_is_left() -> None:
             journal.flush()
         except CheckpointError as error:
             _logger.warning("The last logged values are lost: %s", error)
+
+
+# Or a forked child would write the parent's records again as it ends.
+os.register_at_fork(after_in_child=_unwritten.clear)

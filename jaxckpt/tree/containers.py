@@ -40,7 +40,7 @@ def opener_for(value: Any) -> Opener | None:
     if nnx and isinstance(value, nnx.Variable):
         return _open_variable
     if holder := holder_of(kind):
-        return lambda owner: Level(None, (None,), [holder.get(owner)], lambda _: owner, holder)
+        return lambda owner: Level(None, (None,), [holder.state_of(owner)], lambda _: owner, holder)
     if configs and isinstance(value, configs.ConfigDict):
         return _open_config
     if isinstance(value, tuple) and hasattr(kind, "_fields"):

@@ -1,8 +1,9 @@
 """Objects that hold state, and are restored in place."""
 
+import contextvars
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -19,6 +20,20 @@ class Holder(NamedTuple):
     get: Callable[[Any], Any]
     set: Callable[[Any, Any], object]
     fixed: Literal["names", "shapes", "nothing"]
+
+    def state_of(self, owner: Any) -> Any:
+        known = _known_states.get() or {}
+        return known[id(owner)] if id(owner) in known else self.get(owner)
+
+
+_known_states = contextvars.ContextVar[Mapping[int, Any] | None]("known_states", default=None)
+
+
+def knowing(states: Mapping[int, Any]) -> contextvars.Context:
+    """A context in which the objects with these `id`s are not asked for their state."""
+    context = contextvars.copy_context()
+    context.run(_known_states.set, states)
+    return context
 
 
 def _by_methods(getter: str, setter: str, fixed: Literal["names", "shapes", "nothing"]) -> Holder:

@@ -26,6 +26,11 @@ class CountingMessages:
             self._arrivals[key].set()
         return is_new
 
+    def replace(self, key, value):
+        with self._lock:  # Not counted: how many reports of progress there are depends on time.
+            self.values[key] = value
+            self._arrivals[key].set()
+
     def get(self, key, wait_secs):
         with self._lock:
             self.count += 1

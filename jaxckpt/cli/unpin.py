@@ -1,0 +1,20 @@
+"""`jaxckpt unpin`: leaves a step to retention again."""
+
+import argparse
+
+from jaxckpt.cli import arguments, pin, sources
+from jaxckpt.cli.terminal import Report
+from jaxckpt.run import pinning
+
+add_arguments = pin.add_arguments
+
+
+def run(args: argparse.Namespace) -> Report:
+    folder = arguments.place(args, args.directory)
+    step = sources.own_step(folder, args.step)
+    line = (
+        f"Step {step} of {folder} is no longer pinned. The next save may delete it."
+        if pinning.unpin(folder, step)
+        else f"Step {step} of {folder} was not pinned."
+    )
+    return Report({"path": str(folder), "step": step, "pinned": False}, [line])

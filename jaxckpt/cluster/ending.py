@@ -1,0 +1,107 @@
+"""When a signal ends the loop: once every open `Checkpointer` in it has saved the same step."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jaxckpt.cluster import workers
+from jaxckpt.cluster.agreement import Cluster
+from jaxckpt.cluster.preemption import SignalWatch
+from jaxckpt.errors import Preempted
+
+
+class Ending:
+    """One `Checkpointer`'s part. What decides for several hosts is known to all of them."""
+
+    def __init__(self, signals: Iterable[int], cluster: Cluster, has_interval: bool) -> None:
+        self.watch = SignalWatch(signals)
+        self.is_in_loop = False
+        """It has been asked whether a save is due."""
+        self.has_passed: Callable[[Any], bool] = lambda step: False
+        self.is_reported = False
+        """The program knows of the signal."""
+        self._cluster = cluster
+        self._is_shared = cluster.count > 1
+        self._has_interval = has_interval
+        self._agreed = 0
+        self._last_save: int | None = None
+
+    def start(self) -> None:
+        self.watch.start()
+        if self.watch.is_open and self not in _open:
+            _open.append(self)
+
+    def stop(self) -> None:
+        if self in _open:
+            _open.remove(self)
+        self.watch.stop()
+
+    @property
+    def signal(self) -> int:
+        """The signal that calls for a last save, or 0."""
+        if self._agreed or self._is_shared:
+            return self._agreed
+        # A host that left by itself would keep the others from saving.
+        waits = any(each._is_shared and each.is_in_loop and each.watch.signal for each in _open)
+        return 0 if waits else self.watch.signal
+
+    def agree_on(self, number: int) -> None:
+        """All hosts have learnt of this signal, at the same point of the program. 0 is none."""
+        for each in (self, *self._others()) if number else ():
+            if self._is_shared or not each._is_shared:
+                each._agreed = each._agreed or number
+            each.watch.signal = each.watch.signal or number
+
+    def ask_all_hosts(self, topic: str) -> int:
+        if not self._agreed:
+            number = self._cluster.together(topic, lambda: self.watch.signal, max)
+            if not self._is_shared:
+                return int(number)
+            self.agree_on(number)
+        return self._agreed
+
+    def applies_to(self, step: Any) -> bool:
+        """Whether this step is to be the last. Not if another in the loop has let it pass."""
+        if not self.signal:
+            return False
+        # If this one has too, the loop does not count on, and there is no next step to wait for.
+        return self.has_passed(step) or not any(
+            each._last_save is None and each.has_passed(step)
+            for each in self._others()
+            if each._is_shared or not self._is_shared
+        )
+
+    def is_overdue(self, step: int) -> bool:
+        """Whether this one has made its last save, and the loop went on without another's."""
+        return self._last_save is not None and step > self._last_save
+
+    def is_complete_with(self, step: int, is_first_step: bool) -> bool:
+        """Records the last save, and says whether the loop may now end."""
+        self._last_save = step
+        self.agree_on(self.signal)
+        # In the loop's first step, it does not yet show who else is in it.
+        others = [e for e in self._others() if e.is_in_loop or (is_first_step and e._has_interval)]
+        return all(each._last_save is not None for each in others) or any(
+            each.is_overdue(step) for each in others
+        )
+
+    def hands_over(self, number: int) -> bool:
+        """On leaving `with`: whether another is still in its loop, and will end it."""
+        heirs = [each for each in self._others() if each.is_in_loop]
+        for each in heirs:
+            each.watch.signal = each.watch.signal or number
+        return bool(heirs)
+
+    def preempted(self, step: int | None) -> Preempted:
+        number = self._agreed or self.watch.signal
+        for each in (self, *self._others()):
+            each.is_reported, each._last_save = True, None
+        workers.release()
+        return Preempted(step=step, signal=number)
+
+    def _others(self) -> list["Ending"]:
+        return [each for each in _open if each is not self] if self in _open else []
+
+
+_open: list[Ending] = []
+os.register_at_fork(after_in_child=_open.clear)

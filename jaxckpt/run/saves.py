@@ -1,0 +1,217 @@
+"""A run's saves, one after another: each is staged in the call, and written in the background."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
+
+import jax
+
+from jaxckpt.cluster import Cluster
+from jaxckpt.cluster.ending import Ending
+from jaxckpt.errors import StorageError, UnsupportedError
+from jaxckpt.format.manifest import Manifest
+from jaxckpt.gc_pause import collection_paused
+from jaxckpt.policy import Keep
+from jaxckpt.run.writer import RunWriter
+from jaxckpt.saving.agreeing import Wishes, agree
+from jaxckpt.saving.background import Background
+from jaxckpt.saving.describe import Description
+from jaxckpt.saving.failures import Tolerance
+from jaxckpt.saving.labels import Labels, plain_step
+from jaxckpt.saving.pipeline import Pending, Saver
+from jaxckpt.saving.staging import Budget, Staging
+from jaxckpt.saving.watchdog import Watchdog
+from jaxckpt.storage import Location
+from jaxckpt.text import size_text
+
+logger = logging.getLogger("jaxckpt")
+
+
+@dataclasses.dataclass
+class Cost:
+    """What checkpointing has cost this process so far.
+
+    Attributes:
+        saves: Steps that were written.
+        bytes: The size of their arrays.
+        blocked_secs: Time that the caller spent in saves, and in waiting for them. Waiting for the
+            training steps that were still queued does not count.
+    """
+
+    saves: int = 0
+    bytes: int = 0
+    blocked_secs: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A step that has just become durable, as `on_saved` gets it.
+
+    Attributes:
+        step: Its number.
+        path: Its folder, which `load` opens.
+        metrics: The numbers that were saved with it.
+        bytes: The size of its arrays.
+        secs: From the start of the save until now.
+    """
+
+    step: int
+    path: str
+    metrics: dict[str, float]
+    bytes: int
+    secs: float
+
+
+class SaveOptions(NamedTuple):
+    """As for `Checkpointer`."""
+
+    keep: Keep
+    gather: bool
+    staging: Staging
+    host_memory: int | None
+    max_failed_saves: int
+    on_saved: Callable[[Saved], object] | None
+
+
+class Saves:
+    def __init__(
+        self, run: Location, cluster: Cluster, ending: Ending, options: SaveOptions
+    ) -> None:
+        self.cost = Cost()
+        self.newest: int | None = None
+        """The last step that these saves made durable."""
+        self.background = Background()
+        self.on_failure: Callable[[], None] = lambda: None
+        self._cluster = cluster
+        self._ending = ending
+        self._options = options
+        self._tolerance = Tolerance(options.max_failed_saves)
+        self._watchdog = Watchdog(cluster, ending.watch, self.background.give_up)
+        pulse, budget = self._watchdog.pulse, Budget.within(options.host_memory)
+        self.writer = RunWriter(run, options.keep, pulse.beat)
+        self._saver = Saver(cluster, self.writer, budget, options.staging, options.gather, pulse)
+
+    def start(
+        self,
+        step: object,
+        describe: Callable[[int], Description],
+        label: Callable[[bool], Labels],
+        *,
+        overwrite: bool,
+        may_fail: bool,
+    ) -> bool:
+        """The save before must have been heard. False for a failure that is tolerated."""
+        self._tolerance.may_fail = may_fail
+        try:
+            with collection_paused():
+                pending, started = self._stage(step, describe, label, overwrite)
+        except StorageError as error:
+            self._tolerance.may_fail &= not self._ending.signal
+            if self._tolerance.forgives(plain_step(step), error):
+                return False
+            raise
+        self._tolerance.may_fail &= not self._ending.signal
+        number = plain_step(step)
+        self.background.start(
+            functools.partial(self._write, number, pending, started),
+            functools.partial(self._note_failure, number),
+        )
+        self.cost.saves += pending.size is not None
+        self.cost.bytes += pending.size or 0
+        self.cost.blocked_secs += time.perf_counter() - started
+        return True
+
+    def finish(self) -> None:
+        """Waits for the write in flight."""
+        if self.background.is_this_thread():
+            raise UnsupportedError(
+                "on_saved runs as a part of the save, so of the Checkpointer's methods it can call "
+                "only pin, unpin and request_save."
+            )
+        started = time.perf_counter()
+        self.background.finish()
+        self.cost.blocked_secs += time.perf_counter() - started
+
+    def hear(self, *, tolerant: bool, before_a_save: bool = False) -> None:
+        """Raises the error of a finished write, once."""
+        error = self.background.failure
+        if error is None:
+            return
+        is_forgiven = tolerant and error is self._tolerance.forgiven
+        # It is in the log, and must not cost a job that is ending its last save.
+        if is_forgiven or (before_a_save and self._ending.ask_all_hosts("report a failed save")):
+            self.background.drop_failure()
+        self.background.raise_failure()
+
+    def free_memory(self) -> None:
+        self._saver.stager.reuse([])
+
+    def _stage(
+        self,
+        step: object,
+        describe: Callable[[int], Description],
+        label: Callable[[bool], Labels],
+        overwrite: bool,
+    ) -> tuple[Pending, float]:
+        """Also returns when it began, as if the steps that were queued had taken no time."""
+        started = time.perf_counter()
+
+        @contextlib.contextmanager
+        def not_counted() -> Iterator[None]:
+            nonlocal started
+            before = time.perf_counter()
+            yield
+            started += time.perf_counter() - before
+
+        def describe_when_ready() -> tuple[int, Description]:
+            if stalled := self._watchdog.pulse.given_up:
+                raise StorageError(f"An earlier write still hangs. {stalled}")
+            with not_counted():
+                number = plain_step(step)
+            description = describe(number)
+            if queued := [each.value for each in description.arrays if _is_queued(each.value)]:
+                with not_counted():
+                    jax.block_until_ready(queued)
+            return number, description
+
+        def label_when_ready(is_last_chance: bool) -> Labels:
+            with not_counted():  # Metrics may come from steps that the state does not wait for.
+                return label(is_last_chance)
+
+        wishes = Wishes(overwrite, self._ending.watch.signal, self._options.host_memory is not None)
+        agreement = agree(self._cluster, self.writer, describe_when_ready, label_when_ready, wishes)
+        if self._cluster.count > 1:
+            self._ending.agree_on(agreement.wishes.signal)
+        # Only under a cap does the call itself write.
+        with self._watchdog.watching() if agreement.wishes.is_capped else contextlib.nullcontext():
+            return self._saver.stage(agreement), started
+
+    def _write(self, step: int, pending: Pending, started: float) -> None:
+        def announce(manifest: Manifest) -> None:
+            if pending.size is None:
+                return
+            path, secs = str(self.writer.location_of(step)), time.perf_counter() - started
+            size = size_text(pending.size)
+            logger.info("Saved step %d in %s: %s in %.2f s.", step, self.writer.run, size, secs)
+            if self._options.on_saved:
+                self._options.on_saved(
+                    Saved(step, path, dict(manifest.metrics), pending.size, secs)
+                )
+
+        with self._watchdog.watching():
+            pending.finish(announce)
+        self.newest = step
+        self._tolerance.note_success()
+
+    def _note_failure(self, step: int, error: BaseException) -> None:
+        if not self._tolerance.forgives(step, error):
+            logger.error("A checkpoint could not be saved: %s", error)
+        self.on_failure()
+
+
+def _is_queued(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not cast(Any, value).is_ready()
