@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 JOBS ?= 2
 FUZZ_SECS ?= 120
 
-.PHONY: demo demo-pod test test-quick test-ci lint format bench bench-gpu fuzz constraints clean
+.PHONY: demo demo-pod test test-quick test-ci lint format bench bench-gpu fuzz soak constraints clean
 
 # $(call environment,FOLDER,WHAT TO INSTALL)
 define environment
@@ -58,6 +58,9 @@ bench-gpu: .venv-gpu/ready
 fuzz: $(VENV)/ready
 	$(BIN)/python -m pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz --secs $(FUZZ_SECS)
+
+soak: $(VENV)/ready
+	$(BIN)/python -m tests.soak $(ARGS)
 
 constraints: $(VENV)/ready
 	$(BIN)/python -m pip install --quiet uv

@@ -128,6 +128,7 @@ def test_the_interval_counts_from_the_last_save_and_an_idle_call_touches_nothing
         saved = []
         for step, now[0] in enumerate([113, 122, 123, 124]):
             saved.append(checkpointer.maybe_save(step, state_at(step)))
+            checkpointer.wait()
         assert saved == [True, False, True, False]
     assert (checkpointer.cost.saves, checkpointer.cost.bytes) == (2, 32)
 

@@ -40,6 +40,7 @@ class Checkpointer:
             return
         self._path = locate(os.path.join(checkpoint_dir, filename))
         self._has_saved = False
+        self._last_step: int | None = None
         self._checkpointer = jaxckpt.Checkpointer(
             str(beside(self._path)),
             every_secs=save_checkpoint_interval,
@@ -61,6 +62,10 @@ class Checkpointer:
         metadata = {
             "on_device": [name for name in ("step", "rng") if isinstance(state[name], jax.Array)]
         }
+        # A due save gives way to the write in flight, but the later call for one step must win.
+        earlier, self._last_step = self._last_step, step if isinstance(step, int) else None
+        if earlier is not None and earlier == self._last_step:
+            self._checkpointer.wait()
         if self._has_saved and not is_final:
             self._save_if_due(self._checkpointer, state, metadata)
         else:

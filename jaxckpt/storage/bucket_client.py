@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jaxckpt.errors import CheckpointError, StorageError, UnsupportedError
 from jaxckpt.storage.bucket_settings import Environment, cloud_environment, settings_for
+from jaxckpt.storage.obstore_runtime import import_obstore
 from jaxckpt.text import printable
 
 logger = logging.getLogger("jaxckpt")
@@ -60,19 +61,15 @@ class _Stores(NamedTuple):
 class Client:
     def __init__(self, scheme: str, bucket: str, environment: Environment) -> None:
         try:
-            import obstore.exceptions
-            import obstore.store
+            import_obstore()
         except ImportError as error:
             raise UnsupportedError(
                 f"{scheme}:// needs obstore, which the extra jaxckpt[cloud] installs."
             ) from error
         self.root = f"{scheme}://{bucket}"
         self.has_answered = False
-        self._vague_error = obstore.exceptions.GenericError
-        self._errors = (obstore.exceptions.BaseError, OSError, NotImplementedError)
         self._bucket = bucket
         self._settings = settings_for(scheme, environment)
-        self._kind = getattr(obstore.store, self._settings.store_class)
         self._stores_by_process: dict[int, _Stores] = {}
         self._stores()
 
@@ -89,16 +86,18 @@ class Client:
         return self._stores().part_writer
 
     def _stores(self) -> _Stores:
-        """In a forked child, the parent's connections wait for threads that are not there."""
+        """A forked child needs its own. It keeps the parent's, which it could not close."""
         if (stores := self._stores_by_process.get(os.getpid())) is None:
             stores = self._stores_by_process[os.getpid()] = self._connect()
         return stores
 
     def _connect(self) -> _Stores:
-        settings = self._settings
+        settings, obstore = self._settings, import_obstore()
+        self._vague_error = obstore.exceptions.GenericError
+        self._errors = (obstore.exceptions.BaseError, OSError, NotImplementedError)
 
         def make_store(retries: int, **timeouts: str) -> Any:
-            return self._kind(
+            return getattr(obstore.store, settings.store_class)(
                 self._bucket,
                 client_options={"timeout": "180s", **timeouts, **settings.client},
                 retry_config={

@@ -287,7 +287,8 @@ def test_a_job_that_goes_stale_during_its_save_leaves_the_new_run_whole(tmp_path
 
 def test_a_job_that_is_rewound_after_its_commit_deletes_nothing(tmp_path):
     def rewind_before_retention(name, arguments, call):
-        if name == "scandir" and arguments[0] == str(step_folder(tmp_path, 1)) and not done:
+        is_committed = (step_folder(tmp_path, 9) / "manifest.json").exists()
+        if arguments[0] == str(step_folder(tmp_path, 1)) and is_committed and not done:
             done.append(True)
             rewound(tmp_path)
         return call()

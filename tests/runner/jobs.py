@@ -81,7 +81,7 @@ class Job:
         return self
 
     def __exit__(self, *exception):
-        if self.process.poll() is None:
+        with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)  # with the processes that it started
         self.process.wait()
         self._final_output = self.output

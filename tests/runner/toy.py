@@ -10,6 +10,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+from absl import flags
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
@@ -34,6 +35,7 @@ class Toy(runner.Experiment):
         return ConfigDict({"size": 12, "optimizer": {"rate": 0.1}, "best_step": 8})
 
     def init(self):
+        act("init")
         mesh = Mesh(jax.devices(), "x")
         shardings = NamedSharding(mesh, PartitionSpec("x")), NamedSharding(mesh, PartitionSpec())
         build = lambda: (jnp.zeros(self.config.size), jax.random.key(self.seed))  # noqa: E731
@@ -61,8 +63,12 @@ def act(place):
     if where == place and action == "stall":
         time.sleep(600)
     elif where == place:
-        signal.raise_signal(signal.Signals[action])
+        os.kill(os.getpid(), signal.Signals[action])
 
 
 if __name__ == "__main__":
+    join = jax.distributed.initialize
+    jax.distributed.initialize = lambda *a, **k: (join(*a, **k), act("join"))
+    flags.DEFINE_bool("checked", True, "Its validator runs as the flags are parsed.")
+    flags.register_validator("checked", lambda _: act("flags") or True)
     runner.main(Toy)
