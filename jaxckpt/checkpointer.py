@@ -5,6 +5,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
+from signal import Signals
 from types import TracebackType
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from jaxckpt.cluster import Cluster, job_size
 from jaxckpt.cluster.ending import Ending
 from jaxckpt.cluster.preemption import USUAL_SIGNALS
 from jaxckpt.cluster.schedule import Schedule, SharedSchedule, is_mutable
-from jaxckpt.errors import CorruptError, HostError, Preempted, UnsupportedError
+from jaxckpt.errors import CorruptError, HostError, Preempted, StorageError, UnsupportedError
 from jaxckpt.functions import checked_step
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.policy import Keep, best_rule, check_count, check_secs
@@ -248,13 +249,28 @@ class Checkpointer:
         if not (self._needs_a_look(step) and self._decide(step)):
             return False
         ending = self._ending
-        if ending.is_overdue(plain_step(step)):
+        if ending.must_end_before(plain_step(step)):
             raise self._preempted()
-        has_started = self._save(step, state, metrics, metadata, overwrite=False, may_fail=True)
-        if has_started and ending.applies_to(step):
-            self._wait(tolerant=False)
-            if ending.is_complete_with(plain_step(step), self._schedule.is_first(step)):
-                raise self._preempted()
+        is_last, failure = ending.applies_to(step), None
+        try:
+            has_started = self._save(step, state, metrics, metadata, overwrite=False, may_fail=True)
+            # A signal may have come during the call.
+            if is_last := has_started and (is_last or ending.applies_to(step)):
+                self._wait()
+                self._saves.raise_last_failure()
+        except StorageError as error:
+            if not (is_last and self._cluster.outlives(error)):
+                raise
+            has_started, failure = False, error
+        if is_last and has_started and self._cluster.index == 0:
+            logger.warning(
+                "Stopping on a signal (%s). Step %d is saved in %s.",
+                *(Signals(ending.signal).name, plain_step(step), self._run),
+            )
+        if is_last and ending.note_last_save(plain_step(step), self._schedule.is_first(step)):
+            raise failure or self._preempted()
+        if failure:  # It must not cost the other `Checkpointer`s their last saves.
+            self._saves.put_off(failure)
         self._schedule.pass_over(plain_step(step))
         return has_started
 
@@ -301,15 +317,19 @@ class Checkpointer:
 
         A failure that `max_failed_saves` allows is only logged.
         """
-        self._wait(tolerant=True)
+        self._wait()
 
     def close(self) -> None:
-        """Waits for the save in flight, and frees the snapshot's memory. No save may follow."""
+        """Waits for the save in flight, and frees the snapshot's memory. No save may follow.
+
+        It raises if the last save failed, whatever `max_failed_saves` is.
+        """
         self._saves.finish()
         self._is_closed = True
         self._saves.free_memory()
         self._schedule.close()
-        self._wait(tolerant=False)
+        self._wait()
+        self._saves.raise_last_failure()
 
     def preempted(self) -> bool:
         """Whether any host got a signal. All hosts get the same answer, so all must ask."""
@@ -328,6 +348,8 @@ class Checkpointer:
         trace: TracebackType | None,
     ) -> None:
         ending = self._ending
+        if isinstance(error, Preempted) and error.signal is None:  # The program raised it.
+            error.signal = ending.preempted(error.step).signal
         try:
             is_leaving_well = error is None or (isinstance(error, SystemExit) and not error.code)
             try:
@@ -346,7 +368,7 @@ class Checkpointer:
 
     def _decide(self, step: int) -> bool:
         if self._schedule.has_failure_to_hear():
-            self._wait(tolerant=True, before_a_save=True)
+            self._wait(before_a_save=True)
         return self._schedule.is_due(step)
 
     def _save(
@@ -354,7 +376,7 @@ class Checkpointer:
     ) -> bool:
         self._check_can_write("save")
         self._check_knows_its_hosts()
-        self._wait(tolerant=True, before_a_save=True)
+        self._wait(before_a_save=True)
         cluster, options = self._cluster, self._options
 
         def describe(number: int) -> Description:
@@ -374,16 +396,13 @@ class Checkpointer:
         self._schedule.end_save(plain_step(step))
         return has_started
 
-    def _wait(self, *, tolerant: bool, before_a_save: bool = False) -> None:
+    def _wait(self, *, before_a_save: bool = False) -> None:
         self._saves.finish()
         self._schedule.write_failed = False
-        self._saves.hear(tolerant=tolerant, before_a_save=before_a_save)
+        self._saves.hear(before_a_save=before_a_save)
 
     def _preempted(self) -> Preempted:
-        step = self._saves.newest
-        if self._cluster.index == 0:
-            logger.warning("Stopping on a signal. Step %s is saved in %s.", step, self._run)
-        return self._ending.preempted(step)
+        return self._ending.preempted(self._saves.newest)
 
     def _change_pin(
         self, action: str, change: Callable[[Location, int], object], step: int

@@ -1,7 +1,6 @@
 """When to save and what to keep, as pure functions."""
 
 import dataclasses
-import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,10 +24,20 @@ class StepSummary(NamedTuple):
     @property
     def ailment(self) -> str | None:
         """Why the step is unhealthy, if it is."""
-        for name, value in self.metrics.items():
-            if isinstance(value, float) and not math.isfinite(value):
-                return f"its metric {name!r} is {value}"
-        return None if self.nan_in is None else f"its array {self.nan_in!r} holds NaN"
+        return next(iter(self.symptoms), None)
+
+    @property
+    def symptoms(self) -> list[str]:
+        return [
+            f"its metric {name!r} is {value}"
+            for name, value in self.metrics.items()
+            if isinstance(value, float) and not math.isfinite(value)
+        ] + ([] if self.nan_in is None else [f"its array {self.nan_in!r} holds NaN"])
+
+
+def healthiest(saved: Iterable[StepSummary]) -> StepSummary | None:
+    """The newest healthy step. In a run that always had some symptom, the newest with fewest."""
+    return min(saved, key=lambda each: (len(each.symptoms), -each.step), default=None)
 
 
 def check_count(name: str, value: Any, least: int) -> None:
@@ -117,7 +126,8 @@ def steps_to_keep(
     saved = sorted(saved, key=lambda each: each.step)
     newest = saved if keep.last is None else saved[-max(keep.last, 1) :]
     kept = {each.step for each in newest} | _kept_for_good(keep, saved)
-    kept.update(itertools.islice((each.step for each in reversed(saved) if not each.ailment), 1))
+    if fallback := healthiest(saved):
+        kept.add(fallback.step)
     for rule, until in _left_unset(keep, earlier):
         kept |= _kept_for_good(Keep(**rule), [each for each in saved if each.step <= until])
     return kept

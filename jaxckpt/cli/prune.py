@@ -92,6 +92,8 @@ def run(args: argparse.Namespace) -> Report:
         )
     else:
         lines.append(f"Nothing to delete in {folder}.")
+    if pinned := _pinned_but_set_aside(folder):
+        lines.append(f"Set aside, but kept until `jaxckpt unpin`: step {pinned}.")
     if in_flight:
         lines.append(
             f"A job may be writing step {', '.join(map(str, in_flight))}. If none is running, "
@@ -109,6 +111,13 @@ def run(args: argparse.Namespace) -> Report:
         "done": done,
     }
     return Report(data, lines)
+
+
+def _pinned_but_set_aside(run: Location) -> str:
+    steps = list(listing.step_entries(run))
+    marks = [listing.step_location(run, step) / names.PIN_OF_SET_ASIDE for step in steps]
+    sizes = run_all(lambda mark: mark.size(), marks, run.requests_at_once)
+    return ", ".join(str(s) for s, size in zip(steps, sizes, strict=True) if size is not None)
 
 
 def _size(run: Location, waste: _Waste) -> int:

@@ -13,7 +13,7 @@ def run(args: argparse.Namespace) -> Report:
     folder = arguments.place(args, args.directory)
     step = sources.own_step(folder, args.step)
     line = (
-        f"Step {step} of {folder} is no longer pinned. The next save may delete it."
+        f"Step {step} of {folder} is no longer pinned. It can now be deleted."
         if pinning.unpin(folder, step)
         else f"Step {step} of {folder} was not pinned."
     )

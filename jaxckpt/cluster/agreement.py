@@ -105,6 +105,12 @@ class Cluster:
     def from_host_0(self, topic: str, work: Callable[[], Any]) -> Any:
         return self.together(topic, decide=lambda _: work())
 
+    def outlives(self, error: BaseException) -> bool:
+        """Whether all hosts have this error and are still in step, so that they could go on."""
+        if self.count == 1:
+            return isinstance(error, Exception)
+        return getattr(error, "known_to_all_hosts", False) and not hasattr(error, "ends_the_job")
+
     def report_progress(self) -> None:
         """Tells the hosts that wait for this one that it is getting on, so that they wait on."""
         if self.count > 1:

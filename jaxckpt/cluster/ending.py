@@ -25,6 +25,8 @@ class Ending:
         self._has_interval = has_interval
         self._agreed = 0
         self._last_save: int | None = None
+        self._hosts_wait_alike = False
+        """After its last save, each host had as many others still to save."""
 
     def start(self) -> None:
         self.watch.start()
@@ -65,25 +67,29 @@ class Ending:
         if not self.signal:
             return False
         # If this one has too, the loop does not count on, and there is no next step to wait for.
-        return self.has_passed(step) or not any(
-            each._last_save is None and each.has_passed(step)
-            for each in self._others()
-            if each._is_shared or not self._is_shared
+        return self.has_passed(step) or not self._cluster.together(
+            "choose the last step",
+            lambda: any(e._last_save is None and e.has_passed(step) for e in self._others()),
+            any,
         )
 
-    def is_overdue(self, step: int) -> bool:
+    def must_end_before(self, step: int) -> bool:
         """Whether this one has made its last save, and the loop went on without another's."""
-        return self._last_save is not None and step > self._last_save
+        return self._is_overdue(step) and self._may_end()
 
-    def is_complete_with(self, step: int, is_first_step: bool) -> bool:
-        """Records the last save, and says whether the loop may now end."""
+    def note_last_save(self, step: int, is_first_step: bool) -> bool:
+        """Returns whether the loop may now end."""
         self._last_save = step
         self.agree_on(self.signal)
         # In the loop's first step, it does not yet show who else is in it.
         others = [e for e in self._others() if e.is_in_loop or (is_first_step and e._has_interval)]
-        return all(each._last_save is not None for each in others) or any(
-            each.is_overdue(step) for each in others
+        waiting = sum(each._last_save is None for each in others)
+        is_overdue = any(each._is_overdue(step) for each in others)
+        counts = self._cluster.together(
+            "end the loop", lambda: 0 if is_overdue else waiting, lambda each: sorted(set(each))
         )
+        self._hosts_wait_alike = len(counts) == 1
+        return counts == [0] and self._may_end()
 
     def hands_over(self, number: int) -> bool:
         """On leaving `with`: whether another is still in its loop, and will end it."""
@@ -98,6 +104,15 @@ class Ending:
             each.is_reported, each._last_save = True, None
         workers.release()
         return Preempted(step=step, signal=number)
+
+    def _is_overdue(self, step: int) -> bool:
+        return self._last_save is not None and step > self._last_save
+
+    def _may_end(self) -> bool:
+        """A host that left by itself would leave the others waiting in their next step."""
+        return self._is_shared or all(
+            each._hosts_wait_alike for each in self._others() if each._is_shared and each.is_in_loop
+        )
 
     def _others(self) -> list["Ending"]:
         return [each for each in _open if each is not self] if self in _open else []

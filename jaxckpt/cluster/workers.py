@@ -10,8 +10,10 @@ import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import subprocess
 import threading
 from collections.abc import Iterable
+from typing import Any
 
 _POOL = "multiprocessing.pool"
 _EXECUTOR = "concurrent.futures.process"
@@ -59,9 +61,25 @@ def _shield_if_worker(family: _Family) -> None:
     family.blocked |= {number for number in range(1, signal.NSIG) if family.parents[number]}
     signal.signal(signal.SIGURG, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_BLOCK, family.blocked)
+    _start_programs_unblocked(family.blocked)
     threading.Thread(
         target=_guard, args=(family, kind, os.getppid()), name="jaxckpt-signals", daemon=True
     ).start()
+
+
+def _start_programs_unblocked(blocked: set[int]) -> None:
+    """In this worker alone. A program inherits the mask, and would ignore its own `terminate()`."""
+    popen: Any = subprocess.Popen
+    start = popen._execute_child
+
+    def start_unblocked(*arguments: Any, **options: Any) -> None:
+        before = signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
+        try:
+            start(*arguments, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    popen._execute_child = start_unblocked
 
 
 def _guard(family: _Family, kind: str, parent: int) -> None:

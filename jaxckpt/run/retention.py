@@ -10,7 +10,7 @@ from collections.abc import Callable
 from jaxckpt.errors import CorruptError, NotFoundError, StorageError, UnsupportedError
 from jaxckpt.format import names, pins, removal
 from jaxckpt.format.manifest import Manifest
-from jaxckpt.policy import Keep, Lasting, StepSummary, lasting_rules, steps_to_keep
+from jaxckpt.policy import Keep, Lasting, StepSummary, healthiest, lasting_rules, steps_to_keep
 from jaxckpt.run import listing
 from jaxckpt.run.leftovers import may_hold_strays
 from jaxckpt.storage import Entry, Location
@@ -102,12 +102,15 @@ class Retention:
             raise failures[0]
 
     def _warn_of_ailment(self, newest: StepSummary, saved: list[StepSummary]) -> None:
-        said = f"Step {newest.step} is unhealthy: {newest.ailment}."
-        if healthy := [each.step for each in saved if not each.ailment]:
+        fallback = healthiest(saved) or newest
+        new = [each for each in newest.symptoms if each not in fallback.symptoms]
+        said = f"Step {newest.step} is unhealthy: {(new or newest.symptoms)[0]}."
+        if fallback.step != newest.step:
             logger.warning(
-                "%s Step %d is the last healthy one, and stays. To go back to it, stop the job "
-                "and run: jaxckpt rewind %s %d",
-                *(said, max(healthy), shlex.quote(str(self._run)), max(healthy)),
+                "%s Step %d is the last %s, and stays. To go back to it, stop the job and run: "
+                "jaxckpt rewind %s %d",
+                *(said, fallback.step, "one before that" if fallback.ailment else "healthy one"),
+                *(shlex.quote(str(self._run)), fallback.step),
             )
         elif not self._has_said_none_is_healthy:
             self._has_said_none_is_healthy = True

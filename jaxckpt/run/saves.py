@@ -89,7 +89,7 @@ class Saves:
         self._cluster = cluster
         self._ending = ending
         self._options = options
-        self._tolerance = Tolerance(options.max_failed_saves)
+        self._tolerance = Tolerance(options.max_failed_saves, cluster)
         self._watchdog = Watchdog(cluster, ending.watch, self.background.give_up)
         pulse, budget = self._watchdog.pulse, Budget.within(options.host_memory)
         self.writer = RunWriter(run, options.keep, pulse.beat)
@@ -111,7 +111,7 @@ class Saves:
                 pending, started = self._stage(step, describe, label, overwrite)
         except StorageError as error:
             self._tolerance.may_fail &= not self._ending.signal
-            if self._tolerance.forgives(plain_step(step), error):
+            if self._tolerance.note_failure(plain_step(step), error):
                 return False
             raise
         self._tolerance.may_fail &= not self._ending.signal
@@ -136,16 +136,28 @@ class Saves:
         self.background.finish()
         self.cost.blocked_secs += time.perf_counter() - started
 
-    def hear(self, *, tolerant: bool, before_a_save: bool = False) -> None:
-        """Raises the error of a finished write, once."""
+    def hear(self, *, before_a_save: bool = False) -> None:
+        """Raises the error of a finished write, once, unless it is tolerated."""
         error = self.background.failure
         if error is None:
             return
-        is_forgiven = tolerant and error is self._tolerance.forgiven
         # It is in the log, and must not cost a job that is ending its last save.
-        if is_forgiven or (before_a_save and self._ending.ask_all_hosts("report a failed save")):
+        if error is self._tolerance.forgiven or (
+            before_a_save
+            and self._cluster.outlives(error)
+            and self._ending.ask_all_hosts("report a failed save")
+        ):
             self.background.drop_failure()
         self.background.raise_failure()
+
+    def put_off(self, error: BaseException) -> None:
+        self._tolerance.forgiven = error
+
+    def raise_last_failure(self) -> None:
+        """Once, if the last save failed and training went on."""
+        error, self._tolerance.forgiven = self._tolerance.forgiven, None
+        if error:
+            raise error
 
     def free_memory(self) -> None:
         self._saver.stager.reuse([])
@@ -198,9 +210,13 @@ class Saves:
             size = size_text(pending.size)
             logger.info("Saved step %d in %s: %s in %.2f s.", step, self.writer.run, size, secs)
             if self._options.on_saved:
-                self._options.on_saved(
-                    Saved(step, path, dict(manifest.metrics), pending.size, secs)
-                )
+                saved = Saved(step, path, dict(manifest.metrics), pending.size, secs)
+                with self._watchdog.pulse.during(f"run on_saved for step {step}", is_ours=False):
+                    try:
+                        self._options.on_saved(saved)
+                    except Exception as error:
+                        logger.warning("Step %d is saved, but on_saved raised %r.", step, error)
+                        raise
 
         with self._watchdog.watching():
             pending.finish(announce)
@@ -208,8 +224,8 @@ class Saves:
         self._tolerance.note_success()
 
     def _note_failure(self, step: int, error: BaseException) -> None:
-        if not self._tolerance.forgives(step, error):
-            logger.error("A checkpoint could not be saved: %s", error)
+        if not self._tolerance.note_failure(step, error):
+            logger.error("The save of step %d failed. %s", step, error)
         self.on_failure()
 
 

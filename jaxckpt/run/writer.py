@@ -58,7 +58,7 @@ class RunWriter:
         self._retention = Retention(run, keep, beat)
         self._head: _Head | None = None
         self._in_doubt: set[str] = set()
-        """The tokens of commits that failed, and may have worked all the same."""
+        """The tokens of steps that may yet turn up: a commit failed, or the folder vanished."""
         self._may_have_leftovers = True
 
     def check_writable(self) -> None:
@@ -237,6 +237,8 @@ class RunWriter:
         if listing.newest_step(self.run) is not None:
             raise self._left_behind(head)
         self._head = _EMPTY
+        if head.is_ours and head.token:
+            self._in_doubt.add(head.token)
         raise StorageError(
             f"{self.run} was deleted or emptied during the run: step {head.step} is gone. "
             "This save was not made; the next one starts the folder anew."

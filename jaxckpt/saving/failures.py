@@ -2,34 +2,40 @@
 
 import logging
 
+from jaxckpt.cluster import Cluster
 from jaxckpt.errors import ConflictError
 
 logger = logging.getLogger("jaxckpt")
 
 
 class Tolerance:
-    """Counts the saves that have failed in a row. All hosts know of each, so they agree."""
+    """Counts the saves that have failed in a row, alike on all hosts."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, cluster: Cluster) -> None:
         self.may_fail = False
         """Whether the present save is one that may."""
         self.forgiven: BaseException | None = None
+        """The last save's error, if it was not raised. `close` raises it."""
         self._most = most
+        self._cluster = cluster
         self._in_a_row = 0
 
     def note_success(self) -> None:
-        self._in_a_row = 0
+        self._in_a_row, self.forgiven = 0, None
 
-    def forgives(self, step: int | None, error: BaseException) -> bool:
-        self._in_a_row += 1
-        is_final = isinstance(error, ConflictError) or getattr(error, "ends_the_job", False)
-        if is_final or not (
-            self.may_fail and isinstance(error, Exception) and self._in_a_row <= self._most
+    def note_failure(self, step: int | None, error: BaseException) -> bool:
+        """Returns whether training goes on."""
+        self._in_a_row, self.forgiven = self._in_a_row + 1, None
+        if (
+            self.may_fail
+            and self._in_a_row <= self._most
+            and not isinstance(error, ConflictError)
+            and self._cluster.outlives(error)
         ):
-            return False
-        self.forgiven = error
-        logger.warning(
-            "Step %s was not saved, and training goes on (failure %d of at most %d in a row). %s",
-            *(step, self._in_a_row, self._most, error),
-        )
-        return True
+            self.forgiven = error
+            logger.warning(
+                "The save of step %s failed, and training goes on (failure %d of at most %d in a "
+                "row). %s",
+                *(step, self._in_a_row, self._most, error),
+            )
+        return self.forgiven is not None

@@ -30,7 +30,9 @@ class Pulse:
 
     def __init__(self, progress: Progress = unwatched) -> None:
         self.task: str | None = None
-        """None while it waits for other hosts, or for the user's code."""
+        """None while it waits for other hosts."""
+        self.is_ours = True
+        """The user's own code shows no progress, so it never counts as stalled."""
         self.given_up: StorageError | None = None
         self._progress = progress
         self._beat_at = monotonic()
@@ -45,13 +47,14 @@ class Pulse:
             self._progress(size)
 
     @contextlib.contextmanager
-    def during(self, task: str) -> Iterator[None]:
+    def during(self, task: str, *, is_ours: bool = True) -> Iterator[None]:
         self.beat()
-        self.task = task
+        self.task, self.is_ours = task, is_ours
         try:
             yield
         finally:
             self.task, self._beat_at, self._unflushed = None, monotonic(), 0
+            self.is_ours = True
 
     @property
     def quiet_secs(self) -> float:
@@ -92,13 +95,13 @@ class Watchdog:
         while True:
             with contextlib.suppress(queue.Empty):
                 return ended.get(timeout=pause)
-            task, quiet = self.pulse.task, self.pulse.quiet_secs
+            is_ours, task, quiet = self.pulse.is_ours, self.pulse.task, self.pulse.quiet_secs
             logged = min(logged, quiet)
             if task and quiet - max(logged, 0) >= LOG_EVERY_SECS:
                 logged = quiet
                 logger.warning("No progress for %.0f s: still waiting to %s.", quiet, task)
             with contextlib.suppress(HostError):  # The write's own rounds report that.
-                if quiet >= STALLED_AFTER_SECS:
+                if quiet >= STALLED_AFTER_SECS and is_ours:
                     self._on_stall(task, min(quiet, self._cluster.secs_since_progress()))
                 elif task:
                     self._cluster.report_progress()

@@ -74,7 +74,17 @@ class LocalLocation(Location):
         return self._path
 
     def entries(self) -> list[Entry]:
-        with _attempt("list", self), _unless_absent(), os.scandir(self._path) as found:
+        with _attempt("list", self):
+            with _unless_absent():
+                return self._listed()
+            # A stale handle is not an empty folder: the run would start again from step 0.
+            if os.path.isdir(self._path):
+                with contextlib.suppress(FileNotFoundError):
+                    return self._listed()
+        return []
+
+    def _listed(self) -> list[Entry]:
+        with os.scandir(self._path) as found:
             return [
                 Entry(
                     each.name,
@@ -83,7 +93,6 @@ class LocalLocation(Location):
                 )
                 for each in found
             ]
-        return []
 
     def size(self) -> int | None:
         with _attempt("look at", self), _unless_absent():

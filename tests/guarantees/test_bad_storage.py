@@ -42,7 +42,7 @@ def test_failed_saves_are_tolerated_up_to_the_limit_and_each_gives_its_cause(tmp
             train(ckpt, range(start + 1, start + 7))
             ckpt.wait()
     assert versions(tmp_path) == {6: 6, 12: 12} and not leftovers(tmp_path)
-    assert [each.split()[1] for each in heard if "No space left" in each] == ["2", "4", "8", "10"]
+    assert [each.split()[4] for each in heard if "No space left" in each] == ["2", "4", "8", "10"]
     writes.fail_next(3)
     with pytest.raises(StorageError, match="step_00000018"), ckpt:
         train(ckpt, range(13, 30))
@@ -63,6 +63,41 @@ def test_an_explicit_save_and_close_raise_whatever_is_tolerated(tmp_path, writes
     getattr(ckpt, call)(1, state_of(1))
     with pytest.raises(StorageError):
         ckpt.wait() if call == "save" else ckpt.close()
+
+
+@pytest.mark.parametrize("options", [{}, {"host_memory": 1}])
+def test_a_job_whose_last_save_was_tolerated_does_not_end_well(tmp_path, writes, options):
+    ckpt = Checkpointer(tmp_path, every_steps=2, max_failed_saves=9, **options)
+    with pytest.raises(StorageError, match="step_00000002"), ckpt:
+        writes.fail_next(1)
+        train(ckpt, [1, 2])
+        ckpt.wait()
+        train(ckpt, [3])
+        writes = None
+    assert writes is None
+    ckpt.close()
+
+
+def test_a_run_goes_on_when_its_folder_is_back(tmp_path):
+    run, away = tmp_path / "run", tmp_path / "away"
+    with Checkpointer(run, every_steps=1, max_failed_saves=1) as ckpt:
+        train(ckpt, [1])
+        ckpt.wait()
+        run.rename(away)
+        assert not ckpt.maybe_save(2, state_of(2))
+        away.rename(run)
+        train(ckpt, [3])
+    assert versions(run) == {1: 1, 3: 3}
+
+
+def test_a_stale_handle_on_the_run_is_not_a_new_folder(tmp_path, monkeypatch):
+    def stale(path):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    ckpt = Checkpointer(save_steps(tmp_path, [1]))
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="Stale"):
+        patch.setattr(os, "scandir", stale)
+        ckpt.resume(state_of(0))
 
 
 def test_a_final_save_makes_up_for_a_tolerated_failure(tmp_path, writes):

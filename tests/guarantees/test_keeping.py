@@ -69,6 +69,14 @@ def test_infinity_in_an_array_and_nan_from_the_first_step_get_no_warning(tmp_pat
     assert jaxckpt.steps(tmp_path / "mask") == jaxckpt.steps(tmp_path / "sentinel") == [2, 3]
 
 
+def test_a_metric_that_was_always_infinite_does_not_cost_the_last_good_step(tmp_path):
+    with Checkpointer(tmp_path) as ckpt, warnings_heard() as heard:
+        for step, value in enumerate([2, 1, NAN, NAN, NAN], 1):
+            ckpt.save(step, weights(value=value), metrics={"best_so_far": np.inf})
+        assert ckpt.steps() == [2, 4, 5]
+    assert len(heard) == 3 and "'w' holds NaN. Step 2 is the last" in heard[-1]
+
+
 @pytest.mark.parametrize("by_command", [False, True])
 def test_a_pinned_step_stays_until_it_is_unpinned(tmp_path, by_command):
     with Checkpointer(tmp_path, keep=Keep(last=1)) as ckpt:
@@ -102,7 +110,7 @@ def test_a_pinned_step_that_is_rewound_keeps_its_files_and_frees_its_number(tmp_
         ckpt.pin(2)
         [old] = step_folder(tmp_path, 2).glob("arrays-*")
         ckpt.rewind(1)
-        cli("prune", tmp_path, "--yes")
+        assert "unpin`: step 2" in cli("prune", tmp_path, "--yes")
         for step in (2, 3):
             ckpt.save(step, state_of(step))
         assert ckpt.steps() == [3] and old.exists()

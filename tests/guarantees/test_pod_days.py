@@ -1,5 +1,7 @@
 """Signals, requests and bad storage in a job of two processes. `on_*` runs on every host."""
 
+import contextlib
+import itertools
 import os
 import signal
 import time
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import Checkpointer, ConflictError, Preempted, StorageError
+from jaxckpt import Checkpointer, ConflictError, HostError, Preempted, StorageError
 from jaxckpt.saving import watchdog
 from tests.cluster.pod import run_pod
 from tests.cluster.test_pod_failures import assert_all_agree
@@ -38,6 +40,25 @@ def on_hosts_that_slow_down(host, folder):
             second.maybe_save(step, step)
     assert 2003 <= raised.value.step <= 2005 and raised.value.signal == signal.SIGTERM
     assert [jaxckpt.load(Path(folder, name)) for name in "ab"] == [raised.value.step] * 2
+    for number, case in enumerate(itertools.product([[0], [1], [0, 1]], [1, -1])):
+        stop_beside_checkpointers_of_single_hosts(host, Path(folder, str(number)), *case)
+
+
+def stop_beside_checkpointers_of_single_hosts(host, folder, owners, order):
+    loop = [Checkpointer(folder / "shared", every_secs=600)]
+    if host in owners:
+        loop.append(Checkpointer(folder / str(host), every_secs=600, coordinate=False))
+    with pytest.raises(Preempted) as raised, contextlib.ExitStack() as stack:
+        for ckpt in loop:
+            stack.enter_context(ckpt)
+        for step in range(1, 50):
+            assert_all_agree(step)
+            if (host, step) == (0, 5):
+                os.kill(os.getpid(), signal.SIGTERM)
+            for ckpt in loop[::order]:
+                ckpt.maybe_save(step, step)
+    assert_all_agree(step)
+    assert {jaxckpt.load(folder / str(name)) for name in ["shared", *owners]} == {raised.value.step}
 
 
 def test_a_pod_heeds_a_signal_at_once_however_its_steps_have_slowed(tmp_path):
@@ -66,6 +87,17 @@ def on_hosts_with_bad_storage(host, folder):
                     assert ckpt.steps() == [6, 8]
         assert sum("training goes on" in each for each in heard) == 4
         assert [each.step for each in seen] == ([] if host else [6, 8])
+
+        options |= {"timeout_secs": 2, "on_saved": lambda saved: time.sleep(3)}
+        ckpt = Checkpointer(Path(folder, "stuck"), **options)
+        with pytest.raises((StorageError, HostError), match="Gave up"), ckpt:
+            for step in range(1, 100):
+                assert_all_agree(step)
+                if step == 3:
+                    assert ckpt.steps() == [2]
+                    writes.release() if host else writes.hold()
+                ckpt.maybe_save(step, state_at(step))
+        assert step == 6
 
 
 def test_a_pod_keeps_a_slow_write_and_outlives_failed_ones(tmp_path):

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -65,6 +66,22 @@ def test_a_pool_can_still_be_terminated(tmp_path):
         assert pipe.poll(60) and pipe.recv() == ([False, False], False)
 
 
+def start_and_end_a_program():
+    with subprocess.Popen(["sleep", "20"]) as program:
+        program.terminate()
+    return program.returncode
+
+
+def use_a_program_in_a_worker(pipe):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pipe.send(pool.apply(start_and_end_a_program))
+
+
+def test_a_worker_can_terminate_a_program_that_it_starts():
+    with child(use_a_program_in_a_worker) as (_, pipe):
+        assert pipe.poll(60) and pipe.recv() == -signal.SIGTERM
+
+
 def signal_a_worker_outside_with(pipe):
     pool = multiprocessing.get_context("fork").Pool(1)
     [worker] = multiprocessing.active_children()
@@ -93,6 +110,37 @@ def test_all_open_checkpointers_save_the_same_step(tmp_path, at_step, before, la
                 ckpt.maybe_save(step, state_of(step))
     assert (raised.value.step, raised.value.signal, step) == (last, signal.SIGTERM, last)
     assert [versions(tmp_path / name) for name in "abc"] == [{last: last}] * 3
+
+
+def test_several_checkpointers_stop_in_a_loop_that_repeats_its_steps(tmp_path):
+    a, b = (Checkpointer(tmp_path / name, every_steps=100) for name in "ab")
+    with pytest.raises(Preempted), a, b:
+        for batch in range(40):
+            if batch == 9:
+                terminate()
+            for ckpt in (a, b):
+                ckpt.maybe_save(batch // 4, state_of(batch))
+    assert [versions(tmp_path / name) for name in "ab"] == [{2: 9}] * 2
+
+
+def test_a_last_save_that_fails_does_not_cost_the_others_theirs(tmp_path, writes):
+    a, b = (Checkpointer(tmp_path / name, every_steps=100) for name in "ab")
+    writes.fail_next(1, errno.ENOSPC)
+    with pytest.raises(StorageError, match="No space"), a, b:
+        for step in range(1, 9):
+            if step == 5:
+                terminate()
+            for ckpt in (a, b):
+                ckpt.maybe_save(step, state_of(step))
+    assert (step, versions(tmp_path / "b")) == (5, {5: 5})
+
+
+def test_a_preempted_that_the_program_raises_gets_its_signal(tmp_path):
+    with pytest.raises(Preempted) as raised, Checkpointer(tmp_path) as ckpt:
+        terminate()
+        assert ckpt.preempted()
+        raise Preempted
+    assert raised.value.signal == signal.SIGTERM
 
 
 def test_a_checkpointer_that_is_seldom_called_does_not_hold_the_job_up(tmp_path):
@@ -178,6 +226,23 @@ def test_a_repeated_signal_ends_the_job_only_if_the_write_is_stuck(tmp_path, is_
         process.join(30)
         assert process.exitcode == 143
     assert versions(tmp_path) == saved
+
+
+def be_signalled_during_a_long_hook(pipe, folder):
+    watchdog.STALLED_AFTER_SECS, watchdog._LOOK_EVERY_SECS = 0.5, 0.05
+    with Checkpointer(folder, on_saved=lambda saved: time.sleep(1.5 * (saved.step == 1))) as ckpt:
+        ckpt.save(1, state_of(1))
+        terminate()
+        terminate()
+        ckpt.maybe_save(2, state_of(2))
+
+
+@pytest.mark.slow
+def test_a_long_on_saved_is_no_stuck_write(tmp_path):
+    with child(be_signalled_during_a_long_hook, tmp_path) as (process, _):
+        process.join(30)
+        assert process.exitcode == 143
+    assert versions(tmp_path) == {1: 1, 2: 2}
 
 
 @pytest.mark.slow
