@@ -35,7 +35,7 @@ test: $(VENV)/ready
 test-quick: $(VENV)/ready
 	$(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile -m 'not slow and not ci'
 
-# These need what .ci/run installs.
+# Most of these need what .ci/run installs.
 test-ci: $(VENV)/ready
 	$(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile -m ci
 

@@ -38,7 +38,7 @@ def test_a_part_prints_its_row_and_leaves_nothing_behind(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_the_accelerators_benchmark_runs_small_on_a_cpu(tmp_path):
     done = bench(tmp_path, "adam", "--mib=2", "--rounds=1")
     assert done.returncode == 0, done.stderr

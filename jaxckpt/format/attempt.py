@@ -79,5 +79,8 @@ class Attempt:
             if not (lost := manifest.payload - {entry.name for entry in present}):
                 return present
             if time.monotonic() >= deadline:
-                raise StorageError(f"{self.folder / min(lost)} was deleted during the save.")
+                raise StorageError(
+                    f"{self.folder / min(lost)} was deleted during the save. Has another job "
+                    "started in this run's folder?"
+                )
             time.sleep(0.1)

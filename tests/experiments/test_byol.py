@@ -40,7 +40,7 @@ def env(tmp_path_factory):
     return jobs.quick_compiles(tmp_path_factory.mktemp("compiled"))
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_a_killed_trainer_resumes_exactly_while_an_evaluator_follows_it(tmp_path, env):
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     flags = [*SMALL, f"--checkpoint_dir={killed}"]

@@ -48,6 +48,7 @@ def test_a_killed_and_preempted_gan_ends_with_the_bits_of_an_uninterrupted_one(
     assert grids[0].mode == "RGB" and grids[0].tobytes() == grids[1].tobytes()
 
 
+@pytest.mark.ci
 def test_the_pod_demo_preempts_one_process_and_ends_with_the_same_bits(tmp_path, env, flags):
     options = ["--pod", "--max_steps=160", f"--output_dir={tmp_path}", "--", *flags]
     options += ["--eval_interval=0", "--save_checkpoint_interval=inf", "--save_every_steps=10"]

@@ -50,7 +50,7 @@ def interrupt_pod(directory, env, signum):
     assert before < jobs.newest_step(directory) < LAST
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_a_pod_resumes_exactly_and_another_topology_goes_on_from_its_state(tmp_path):
     env = jobs.quick_compiles(tmp_path / "compiled")
     whole, killed, moved = tmp_path / "whole", tmp_path / "killed", tmp_path / "moved"

@@ -140,5 +140,6 @@ def test_a_job_whose_process_0_has_moved_does_not_start_again(tmp_path):
     run_pod(2, on_hosts_with_disks_of_their_own, tmp_path)
 
 
+@pytest.mark.ci
 def test_a_job_that_has_every_mishap_ends_with_the_bits_of_an_undisturbed_one(tmp_path):
     assert soak(tmp_path, seed=1, rounds=1) > 100

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import jaxckpt
-from jaxckpt import Checkpointer, ConflictError, Keep, NotFoundError
+from jaxckpt import Checkpointer, ConflictError, Keep, NotFoundError, StorageError
 from jaxckpt.cli.program import main
 from tests.guarantees import disk
 from tests.guarantees.runs import (
@@ -24,12 +24,12 @@ from tests.guarantees.runs import (
 )
 
 
-def tries(ckpt, step, version):
+def tries(ckpt, step, version, errors=ConflictError):
     """Whether the save worked."""
     try:
         ckpt.save(step, state_of(version))
         ckpt.wait()
-    except ConflictError:
+    except errors:
         return False
     return True
 
@@ -135,7 +135,10 @@ def race(pipe, folder, start, name, stride):
             ckpt.restore()
             start.wait()
             steps = range(stride, 7 * stride, stride)
-            pipe.send(list(itertools.takewhile(lambda step: tries(ckpt, step, name + step), steps)))
+            # Until the other has committed, its clearing away looks like a bad disk.
+            errors = (ConflictError, StorageError)
+            saved = itertools.takewhile(lambda s, e=errors: tries(ckpt, s, name + s, e), steps)
+            pipe.send(list(saved))
 
 
 @pytest.mark.slow

@@ -61,7 +61,9 @@ def test_a_listing_goes_on_past_1000_names(proxy, bucket, server, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [503, 500, 429, "reset", "lose", "halve"])
-def test_every_request_survives_a_failure(proxy, bucket, fault):
+def test_every_request_survives_a_failure(proxy, bucket, fault, monkeypatch):
+    # moto fails for good when an upload is ended twice, and obstore tries that for this long.
+    monkeypatch.setattr(bucket_client, "PATIENCE_SECS", 10)
     proxy.fail_first_tries(fault)
     folder = locate(f"{bucket}/run")
     data = noise(LARGE)
