@@ -13,6 +13,7 @@ from jaxckpt.errors import (
     StorageError,
     UnsupportedError,
 )
+from jaxckpt.exporting import export
 from jaxckpt.functions import Info, follow, info, load, save, steps
 from jaxckpt.policy import Keep
 from jaxckpt.restoring.options import Restored
@@ -38,6 +39,7 @@ __all__ = [
     "StorageError",
     "UnsupportedError",
     "average",
+    "export",
     "follow",
     "info",
     "load",

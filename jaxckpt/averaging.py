@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.format.checkpoint import Reworked
 from jaxckpt.functions import checked_step
 from jaxckpt.restoring.options import LoadOptions
 from jaxckpt.restoring.restore import restore
@@ -53,20 +53,5 @@ def average(
     with open_exactly(locations[-1], step) as checkpoint:
         running.add(checkpoint.tree, checkpoint.location)
         will_be_cast = like is not None and options.dtypes == "template"
-        mean = Averaged(checkpoint, running.result(checkpoint.tree, unrounded=will_be_cast))
+        mean = Reworked(checkpoint, running.result(checkpoint.tree, unrounded=will_be_cast))
         return restore(mean, like, options).state
-
-
-class Averaged(Checkpoint):
-    """The last checkpoint, with the means in place of its floats."""
-
-    def __init__(self, last: Checkpoint, tree: Any) -> None:
-        super().__init__(last.location, last.format_name, tree, last.step)
-        self.hosts = last.hosts
-        self.metadata = last.metadata  # But not its metrics, which were measured on other weights.
-        self.optional_names = last.optional_names
-        self.object_arrays = last.object_arrays
-        self._last = last
-
-    def pickled(self) -> bytes | None:
-        return self._last.pickled()

@@ -19,14 +19,14 @@ from jaxckpt.gc_pause import collection_paused
 from jaxckpt.policy import Keep, best_rule, check_count, check_secs
 from jaxckpt.restoring.coordinated import Outcome, restore_together
 from jaxckpt.restoring.echoes import Echoes
-from jaxckpt.restoring.options import LoadOptions, Restored
+from jaxckpt.restoring.options import LoadOptions, Remedies, Restored
 from jaxckpt.restoring.restore import spans_hosts
 from jaxckpt.run import pinning
 from jaxckpt.run.choosing import Choice, Step
 from jaxckpt.run.finding import check_host_0_sees_the_run, open_choice, use_sound
 from jaxckpt.run.listing import committed_steps
 from jaxckpt.run.saves import Cost, Saved, SaveOptions, Saves
-from jaxckpt.saving.describe import Description, Viewpoint, check_savable, describe_state
+from jaxckpt.saving.describe import Description, Viewpoint, as_stored, check_savable, describe_state
 from jaxckpt.saving.labels import Labeller, plain_step
 from jaxckpt.saving.staging import Staging
 from jaxckpt.storage import Location, Path, StorageName, locate
@@ -128,13 +128,28 @@ class Checkpointer:
         self._is_closed = False
 
     def resume(
-        self, like: Any, *, init: Callable[[], Any] | None = None, **load_options: Any
+        self,
+        like: Any,
+        *,
+        init: Callable[[], Any] | None = None,
+        migrate: Callable[[Any], Any] | None = None,
+        **load_options: Any,
     ) -> tuple[Any, int]:
         """The newest sound state and its step. In a new folder, `init()` or `like`, and 0.
 
         There, it raises now what the first save would raise later.
+
+        Args:
+            like: The template, as for `jaxckpt.load`, and so are `load_options`.
+            init: Makes a fresh state. Leaves that are skipped or missing come from it too.
+            migrate: Is called only if the step does not fit. It gets the step's tree of lazy
+                arrays, and returns one that fits.
         """
-        restored = self.restore(like, **load_options)
+        if not (migrate is None or callable(migrate)):
+            raise TypeError(f"migrate must be a function from a tree to a tree, not {migrate!r}.")
+        to_stored = migrate and (lambda tree: as_stored(migrate(tree)))
+        remedies = Remedies(init, to_stored, is_resuming=not self._read_only)
+        restored = self._restore(like, load_options.pop("step", None), load_options, remedies)
         if not self._read_only:
             # Now, and not after the first hour of training.
             self._cluster.from_host_0("try the folder", self._writer.check_writable)
@@ -159,7 +174,14 @@ class Checkpointer:
         Without `step`, a damaged step is passed over with a warning, and set aside. `like` and
         `load_options` are as for `jaxckpt.load`.
         """
+        return self._restore(like, step, load_options, Remedies())
+
+    def _restore(
+        self, like: Any, step: Step, load_options: dict[str, Any], remedies: Remedies
+    ) -> Restored | None:
         options = dataclasses.replace(self._options, **load_options)
+        if options.arrays == "lazy":
+            raise ValueError('arrays="lazy" is for jaxckpt.load. To change a state, pass migrate.')
         step = checked_step(step)
         self._check_knows_its_hosts()
         self.wait()
@@ -179,6 +201,7 @@ class Checkpointer:
                     opening,
                     like,
                     options,
+                    remedies,
                     self._host_memory,
                 )
             except CorruptError:

@@ -1,30 +1,101 @@
-"""Writes an open checkpoint, or a part of it, in our format or another, a few arrays at a time."""
+"""Writes a tree or an open checkpoint, in our format or another, a few arrays at a time."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
+from jaxckpt.arrays.dtypes import float_dtype
 from jaxckpt.arrays.lazy import LazyArray
-from jaxckpt.arrays.streaming import Progress
+from jaxckpt.arrays.streaming import Progress, unwatched
 from jaxckpt.buffers import MIB
 from jaxckpt.errors import ConflictError, MismatchError
 from jaxckpt.format import names, origin
-from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.format.checkpoint import Checkpoint, TreeInHand
 from jaxckpt.interop import orbax_export, safetensors_export
-from jaxckpt.saving.describe import describe_stored
+from jaxckpt.policy import check_count
+from jaxckpt.saving.describe import as_stored, describe_stored
 from jaxckpt.saving.destinations import Single
 from jaxckpt.saving.labels import Labels
 from jaxckpt.saving.pipeline import save_alone
-from jaxckpt.storage import Location
+from jaxckpt.storage import Location, Path, StorageName, locate
+from jaxckpt.text import parse_size, shown
 from jaxckpt.transforms.cast import with_floats_as
+from jaxckpt.transforms.rename import Rename
 from jaxckpt.transforms.select import leaves_in, selected
 from jaxckpt.tree.flatten import map_leaves, named_leaves
 from jaxckpt.tree.patterns import is_within, root_of
 
+logger = logging.getLogger("jaxckpt")
+
+Format: TypeAlias = Literal["jaxckpt", "orbax", "safetensors"]
+
+OTHER_ENDINGS = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".msgpack", ".h5")
 _WORKING_MEMORY = 128 * MIB
+
+
+def export(
+    path: Path,
+    tree: Any,
+    *,
+    separator: str = "/",
+    to: Format = "safetensors",
+    only: str | None = None,
+    skip: str | Sequence[str] = (),
+    rename: Rename | None = None,
+    dtype: Any = None,
+    max_file_size: int | str | None = None,
+    metadata: Mapping[str, str] | None = None,
+    nnx: bool = False,
+    overwrite: bool = False,
+    storage: StorageName = "auto",
+) -> None:
+    """Writes a tree for other tools, a few arrays at a time, from the calling process alone.
+
+    Args:
+        path: A file if the name ends in ".safetensors". Else a folder, for "model.safetensors".
+        tree: Any state that `save` takes. Its arrays may be lazy.
+        separator: Between the keys of a name. "." gives PyTorch's names.
+        to: The format.
+        only: As for `load`, and so are `skip`, `rename` and `storage`.
+        dtype: For the floating-point arrays, such as "bfloat16".
+        max_file_size: Write a sharded set with its index. Bytes, or text such as "5GB".
+        metadata: Text for the file's header, in which "format" is "pt" unless it is given.
+        nnx: For Orbax: store each array as an NNX variable.
+        overwrite: Replace an export that is there.
+    """
+    target = locate(path, storage)
+    if to not in get_args(Format):
+        raise ValueError(f'to must be "safetensors", "orbax" or "jaxckpt", not {to!r}.')
+    if target.name.endswith(OTHER_ENDINGS):
+        raise ValueError(f"{target.name} looks like a format that jaxckpt does not write.")
+    if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
+        raise TypeError(f"A header holds only text, so metadata cannot be {metadata!r:.200}.")
+    size = parse_size(max_file_size) if isinstance(max_file_size, str) else max_file_size
+    if size is not None:
+        check_count("max_file_size", size, 1)
+    job = Export(
+        target=target,
+        format=to,
+        is_folder=not target.name.endswith(".safetensors"),
+        only=only,
+        skip=[skip] if isinstance(skip, str) else skip,
+        rename=rename,
+        dtype=None if dtype is None else float_dtype(dtype),
+        max_file_size=size,
+        overwrite=overwrite,
+        separator=separator,
+        header=metadata or {},
+        nnx=nnx,
+    )
+    if misplaced := job.misplaced_option():
+        raise ValueError("{} is only for to={!r}.".format(*misplaced))
+    if (existing := job.would_replace()) and not overwrite:
+        raise ConflictError(f"{existing} already exists. To replace it, pass overwrite=True.")
+    job.write(job.part_of(TreeInHand(as_stored(tree))), {}, unwatched, logger.warning)
 
 
 class Part(NamedTuple):
@@ -40,15 +111,30 @@ class Part(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Export:
     target: Location
-    format: Literal["jaxckpt", "orbax", "safetensors"]
+    format: Format
     is_folder: bool
     """The target was named as one."""
     only: str | None
     skip: Sequence[str]
-    rename: Mapping[str, str]
+    rename: Rename | None
     dtype: np.dtype[Any] | None
     max_file_size: int | None
     overwrite: bool
+    separator: str
+    header: Mapping[str, str]
+    nnx: bool
+
+    def misplaced_option(self) -> tuple[str, Format] | None:
+        """One that was given, and the other format that it is for."""
+        options: list[tuple[str, object, Format]] = [
+            ("max_file_size", self.max_file_size, "safetensors"),
+            ("separator", self.separator != "/", "safetensors"),
+            ("metadata", self.header, "safetensors"),
+            ("nnx", self.nnx, "orbax"),
+        ]
+        return next(
+            ((name, to) for name, given, to in options if given and to != self.format), None
+        )
 
     def would_replace(self) -> Location | None:
         """It raises if the target cannot take this export, so call it before any long work."""
@@ -86,21 +172,32 @@ class Export:
     ) -> list[Location]:
         """Returns the files or folders, of which the last is the one to open."""
         if self.format == "safetensors":
-            target, leaves = self._safetensors_target(), leaves_in(part.named)
+            carried = part.source.metadata if part.source.format_name == "safetensors" else {}
             return safetensors_export.write(
-                part.source,
-                leaves,
-                target,
+                self._with_separator(leaves_in(part.named)),
+                {**{k: v for k, v in carried.items() if isinstance(v, str)}, **self.header},
+                self._safetensors_target(),
                 self.max_file_size,
                 progress,
                 note,
                 replace=self.overwrite,
             )
         if self.format == "orbax":
-            orbax_export.write(part.source.format_name, part.named, self.target, progress, note)
+            tree = map_leaves(part.named, _as_variable) if self.nnx else part.named
+            orbax_export.write(part.source.format_name, tree, self.target, progress, note)
         else:
             self._write_our_own(part, metadata, progress, note)
         return [self.target]
+
+    def _with_separator(self, leaves: Mapping[str, Any]) -> dict[str, Any]:
+        taken: dict[str, str] = {}
+        for name in leaves:
+            if (first := taken.setdefault(name.replace("/", self.separator), name)) != name:
+                raise MismatchError(
+                    f"With the separator {self.separator!r}, {shown(first)} and {shown(name)} "
+                    "would have one name."
+                )
+        return {new: leaves[old] for new, old in taken.items()}
 
     def _write_our_own(
         self,
@@ -167,3 +264,8 @@ class Export:
             marks = map_leaves(source.tree, lambda name, _: is_within(name, optional))
             carried = [name for name, mark in named_leaves(self._selected(marks)) if mark]
         return {origin.ORIGIN: record | {"optional_names": carried}}
+
+
+def _as_variable(name: str, leaf: Any) -> Any:
+    is_bare = isinstance(leaf, LazyArray) and name.rpartition("/")[2] != origin.NNX_VALUE
+    return {origin.NNX_VALUE: leaf} if is_bare else leaf

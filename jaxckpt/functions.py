@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from jaxckpt.arrays.lazy import LazyArray
 from jaxckpt.cluster import job_size
 from jaxckpt.errors import CorruptError, StepChangedError, UnsupportedError
 from jaxckpt.format import names
-from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.format.checkpoint import Checkpoint, TreeInHand
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.policy import check_secs
 from jaxckpt.restoring.options import Arrays, Dtypes, LoadOptions, Restored
@@ -23,7 +24,7 @@ from jaxckpt.run.choosing import Choice, Step
 from jaxckpt.run.finding import open_choice, use_checkpoint
 from jaxckpt.run.following import NewSteps
 from jaxckpt.run.listing import committed_steps
-from jaxckpt.saving.describe import Viewpoint, describe_state
+from jaxckpt.saving.describe import Viewpoint, as_stored, describe_state
 from jaxckpt.saving.destinations import Single
 from jaxckpt.saving.labels import Labels, plain_metadata, plain_step
 from jaxckpt.saving.pipeline import save_alone
@@ -31,7 +32,7 @@ from jaxckpt.storage import Location, Path, StorageName, locate
 from jaxckpt.transforms.rename import Rename
 from jaxckpt.tree.flatten import named_leaves
 from jaxckpt.tree.patterns import Replicated
-from jaxckpt.tree.stored import Opaque
+from jaxckpt.tree.stored import SCALAR_TYPES, Opaque
 
 logger = logging.getLogger("jaxckpt")
 
@@ -99,7 +100,7 @@ def save(
 
 
 def load(
-    path: Path,
+    path: Path | Any,
     like: Any = None,
     *,
     step: Step = None,
@@ -116,7 +117,7 @@ def load(
     """Loads a checkpoint, ours or another tool's, and checks every byte that it returns.
 
     Args:
-        path: One checkpoint, or a run's folder.
+        path: One checkpoint, a run's folder, or a tree of lazy or real arrays.
         like: Live or abstract state whose classes and shardings the result gets. Without it, the
             result is dicts, lists and tuples of NumPy arrays.
         step: In a run's folder, a number or "best". None is the newest sound step.
@@ -128,7 +129,8 @@ def load(
         replicated: True, or the names of the subtrees to broadcast to this host's devices.
         allow_pickle: Run the code in the checkpoint, to get its objects back.
         storage: The back end, if not the one that the path implies.
-        arrays: Without a template, "saved" returns JAX arrays, and PyTorch's if it is imported.
+        arrays: "host" gives NumPy arrays, also in a template. Without one, "lazy" gives arrays that
+            are not read yet, and "saved" JAX arrays, and PyTorch's if it is imported.
     """
     options = LoadOptions(
         arrays=arrays,
@@ -140,6 +142,10 @@ def load(
         replicated=replicated,
         allow_pickle=allow_pickle,
     )
+    if _is_tree(path):
+        if step is not None:
+            raise ValueError("A tree has no steps. Give step to the load that makes it.")
+        return restore(TreeInHand(as_stored(path)), like, options).state
     return use_checkpoint(
         locate(path, storage),
         checked_step(step),
@@ -194,6 +200,10 @@ def checked_step(step: Any) -> Step:
     if isinstance(step, str) and step != "best":
         raise ValueError(f'step must be a number, "best" or None, not {step!r}.')
     return step if step is None or isinstance(step, str) else plain_step(step)  # type: ignore[return-value]
+
+
+def _is_tree(source: Any) -> bool:
+    return not isinstance(source, (os.PathLike, Location, *SCALAR_TYPES))
 
 
 def _follow(

@@ -28,6 +28,11 @@ def box_index(box: Box, within: Box | None = None) -> tuple[slice | EllipsisType
     return (*slices, ...)
 
 
+def along(box: Box, axis: int, start: int, stop: int) -> Box:
+    """The same box, with another range on that axis."""
+    return (*box[:axis], (start, stop), *box[axis + 1 :])
+
+
 def relative(box: Box, within: Box) -> Box:
     """The same box, counted from the corner of one that holds it."""
     return tuple((a - at, b - at) for (a, b), (at, _) in zip(box, within, strict=True))

@@ -6,6 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+_SHORT_NAMES = {
+    "bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16",
+    "fp32": "float32", "f32": "float32", "fp64": "float64", "f64": "float64",
+}  # fmt: skip
+
 
 @functools.lru_cache(maxsize=256)
 def dtype_named(name: str) -> np.dtype[Any] | None:
@@ -38,6 +43,17 @@ def is_small(dtype: np.dtype[Any]) -> bool:
 def is_packed(dtype: np.dtype[Any]) -> bool:
     """Whether a device holds several values in a byte, where NumPy holds one."""
     return is_small(dtype) and jax.dtypes.itemsize_bits(dtype) < 8
+
+
+def float_dtype(given: Any) -> np.dtype[Any]:
+    """From a dtype, its name, or a short one such as "bf16". It raises for all but real floats."""
+    name = given.lower() if isinstance(given, str) else np.dtype(given).name
+    dtype = dtype_named(_SHORT_NAMES.get(name, name))
+    if dtype is None or not is_float(dtype) or dtype.kind == "c":
+        raise ValueError(
+            f"{given!r} is not a floating-point dtype such as bfloat16, float16 or float32"
+        )
+    return dtype
 
 
 def in_native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:

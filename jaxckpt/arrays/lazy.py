@@ -98,7 +98,10 @@ class MemoryArray(LazyArray):
 
     def read_many(self, requests: Sequence[Any], memory: int | None) -> Arrivals:
         for number, (array, box) in enumerate(requests):
-            yield number, part_of(array.values, box)
+            if array.nbytes:
+                yield number, part_of(array.values.view(array.dtype), box)
+            else:
+                yield number, new_array(box_shape(box) if box else array.shape, array.dtype)
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False, kw_only=True)

@@ -2,9 +2,9 @@
 
 import argparse
 
-from jaxckpt.averaging import Averaged
 from jaxckpt.cli import arguments, export, sources
 from jaxckpt.cli.terminal import Report, UsageError, progress
+from jaxckpt.format.checkpoint import Reworked
 from jaxckpt.run.choosing import Step
 from jaxckpt.storage import Location
 from jaxckpt.text import counted
@@ -68,7 +68,9 @@ def run(args: argparse.Namespace) -> Report:
                 if number == len(inputs):
                     record = {"decay": args.decay, "of": [each["path"] for each in taken]}
                     mean = running.result(checkpoint.tree, unrounded=args.dtype is not None)
-                    report = export.write(output, Averaged(checkpoint, mean), {"average": record})
+                    source = Reworked(checkpoint, mean)
+                    source.metrics = {}  # They were measured on other weights.
+                    report = export.write(output, source, {"average": record})
     kind = "mean" if args.decay is None else f"EMA, with decay {args.decay},"
     lines = [f"The {kind} of {counted(len(taken), 'checkpoint')}:", *titles, *report.lines]
     return Report({"sources": taken, "decay": args.decay} | report.data, lines)

@@ -6,20 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxckpt.arrays.dtypes import dtype_named, is_float
+from jaxckpt.arrays.dtypes import float_dtype
 from jaxckpt.cli import arguments
 from jaxckpt.cli.terminal import Report, UsageError, already_exists, note, progress
-from jaxckpt.exporting import Export
+from jaxckpt.exporting import OTHER_ENDINGS, Export
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.text import counted, size_text
 from jaxckpt.transforms.select import leaves_in
-
-_SHORT_DTYPES = {
-    "bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16",
-    "fp32": "float32", "f32": "float32", "fp64": "float64", "f64": "float64",
-}  # fmt: skip
-
-_OTHER_ENDINGS = (".npz", ".pt", ".pth", ".pkl", ".pickle", ".msgpack", ".h5")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +45,25 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="write a sharded safetensors set with its index, such as 5GB",
     )
+    arguments.flag(
+        parser,
+        "separator",
+        default="/",
+        metavar="TEXT",
+        help="between the keys of a name in safetensors; . gives PyTorch's names (default: /)",
+    )
+    arguments.flag(
+        parser,
+        "metadata",
+        type=_entry,
+        action="append",
+        default=[],
+        metavar="KEY=TEXT",
+        help="for the header of safetensors (default: format=pt; may be repeated)",
+    )
+    arguments.flag(
+        parser, "nnx", action="store_true", help="for Orbax: store each array as an NNX variable"
+    )
     arguments.flag(parser, "overwrite", action="store_true", help="replace a checkpoint at DST")
 
 
@@ -62,21 +74,33 @@ def _rule(text: str) -> tuple[str, str]:
     return old, new
 
 
+def _entry(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form KEY=TEXT")
+    return key, value
+
+
 def _dtype(text: str) -> np.dtype[Any]:
-    dtype = dtype_named(_SHORT_DTYPES.get(text.lower(), text.lower()))
-    if dtype is None or not is_float(dtype) or dtype.kind == "c":
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a floating-point dtype such as bfloat16, float16 or float32"
-        )
-    return dtype
+    try:
+        return float_dtype(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def from_flags(args: argparse.Namespace, destination: str) -> Export:
     """Checks the flags and the target, before any long work."""
+    export = unchecked_target(args, destination)
+    if (existing := export.would_replace()) and not args.overwrite:
+        raise already_exists(existing)
+    return export
+
+
+def unchecked_target(args: argparse.Namespace, destination: str) -> Export:
     target = arguments.place(args, destination)
     if len(dict(args.rename)) < len(args.rename):
         raise UsageError("Two --rename rules have the same left side.")
-    if not args.to and target.name.endswith(_OTHER_ENDINGS):
+    if not args.to and target.name.endswith(OTHER_ENDINGS):
         raise UsageError(
             f"{target.name} looks like a format that jaxckpt does not write. "
             "Pass --to jaxckpt, orbax or safetensors."
@@ -92,11 +116,12 @@ def from_flags(args: argparse.Namespace, destination: str) -> Export:
         dtype=args.dtype,
         max_file_size=args.max_file_size,
         overwrite=args.overwrite,
+        separator=args.separator,
+        header=dict(args.metadata),
+        nnx=args.nnx,
     )
-    if args.max_file_size and export.format != "safetensors":
-        raise UsageError("--max_file_size is only for --to safetensors.")
-    if (existing := export.would_replace()) and not args.overwrite:
-        raise already_exists(existing)
+    if misplaced := export.misplaced_option():
+        raise UsageError("--{} is only for --to {}.".format(*misplaced))
     return export
 
 

@@ -71,9 +71,7 @@ class DeviceArray(LazyArray):
                 )
         # Else unset memory would be saved in place of the rest.
         if sum(boxes.volume(piece.box) for piece in pieces) != boxes.volume(box):
-            raise UnsupportedError(
-                "This host was to save a part of an array that it does not hold."
-            )
+            raise UnsupportedError("This host needs a part of an array that only other hosts hold.")
         return pieces
 
     def read_many(self, requests: Sequence[Any], memory: int | None) -> Arrivals:

@@ -1,11 +1,13 @@
 """An open checkpoint, ours or another tool's."""
 
+import weakref
 from typing import Any, Self
 
 from jaxckpt.arrays.lazy import LazyArray
 from jaxckpt.format import origin
 from jaxckpt.policy import BestRule
 from jaxckpt.storage import Location
+from jaxckpt.storage.local import LocalLocation
 
 
 class Checkpoint:
@@ -30,6 +32,7 @@ class Checkpoint:
         self.has_pickle = False
         self.object_arrays: list[LazyArray] = []
         """The arrays that `pickled` refers to by number."""
+        self._is_lent = False
 
     def names_needing_no_template(self) -> set[str]:
         """`optional_names`, and those that a conversion has carried over."""
@@ -42,6 +45,19 @@ class Checkpoint:
     def verify_rest(self) -> None:
         """Checks the stored bytes that belong to no leaf, such as headers."""
 
+    def telltale_files(self) -> list[Location]:
+        """Files of which one changes when the checkpoint is deleted or replaced."""
+        return [self.location]
+
+    def was_replaced(self) -> bool:
+        """Asked once one of `telltale_files` has changed."""
+        return True
+
+    def keep_open_for(self, borrower: object) -> None:
+        """It then closes when that is collected, and not on leaving `with`."""
+        self._is_lent = True
+        weakref.finalize(borrower, self.close)
+
     def close(self) -> None:
         """Lets go of open files."""
 
@@ -49,4 +65,37 @@ class Checkpoint:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        if not self._is_lent:
+            self.close()
+
+
+class Reworked(Checkpoint):
+    """An open checkpoint with another tree in place of its own."""
+
+    def __init__(self, source: Checkpoint, tree: Any) -> None:
+        super().__init__(source.location, source.format_name, tree, source.step)
+        self.metrics = source.metrics
+        self.metadata = source.metadata
+        self.hosts = source.hosts
+        self.optional_names = source.optional_names
+        self.object_arrays = source.object_arrays
+        self._source = source
+
+    def pickled(self) -> bytes | None:
+        return self._source.pickled()
+
+    def telltale_files(self) -> list[Location]:
+        return self._source.telltale_files()
+
+    def keep_open_for(self, borrower: object) -> None:
+        self._source.keep_open_for(borrower)
+
+
+class TreeInHand(Checkpoint):
+    """A stored tree that no file holds. It fits a template as leniently as another tool's does."""
+
+    def __init__(self, tree: Any) -> None:
+        super().__init__(LocalLocation("the tree"), "tree", tree, None)
+
+    def telltale_files(self) -> list[Location]:
+        return []

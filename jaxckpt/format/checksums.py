@@ -12,12 +12,17 @@ from jaxckpt.buffers import MIB, Bytes
 
 LARGEST_BLOCK = 4 * MIB
 _SMALLEST_BLOCK = 128 << 10
+_MOST_LAYERS = 256
 _WORTH_RELEASING_THE_GIL = 1 << 16
 
 
-def block_size_for(chunk_size: int) -> int:
-    """About a sixteenth, so that a host which needs a part of a chunk reads little more."""
-    return min(LARGEST_BLOCK, max(_SMALLEST_BLOCK, 1 << chunk_size.bit_length() >> 5))
+def block_size_for(chunk_size: int, rows: int) -> int:
+    """About a sixteenth, so that a host which needs a part of a chunk reads little more.
+
+    Where the chunk looks like a stack of layers, no more than one of them.
+    """
+    size = min(LARGEST_BLOCK, 1 << chunk_size.bit_length() >> 5)
+    return max(_SMALLEST_BLOCK, min(size, chunk_size // rows) if 0 < rows <= _MOST_LAYERS else size)
 
 
 def checksum(data: Any) -> str:

@@ -39,6 +39,14 @@ class NativeCheckpoint(Checkpoint):
         self.hosts = manifest.hosts
         self.object_arrays = object_arrays
         self.has_pickle = self._objects is not None
+        self._has_changed = has_changed
+        self._manifest_file = location if data else location / names.MANIFEST
+
+    def telltale_files(self) -> list[Location]:
+        return [self._manifest_file]
+
+    def was_replaced(self) -> bool:
+        return self._has_changed()  # New metrics change the manifest too.
 
     def pickled(self) -> bytes | None:
         return None if self._objects is None else self._payload.read_head(self._objects)

@@ -21,8 +21,21 @@ class ForeignCheckpoint(Checkpoint):
         self.optional_names = settled.optional_names
         self.source: Source | None = None
         """Kept open, so that a file that is replaced meanwhile is never read as a mixture."""
+        self.other_files: list[Location] = []
+        """Those beside an index."""
+
+    def telltale_files(self) -> list[Location]:
+        return _topmost_files(self.location) or [self.location, *self.other_files]
 
     def close(self) -> None:
         source, self.source = self.source, None
         if source is not None:
             source.close()
+
+
+def _topmost_files(folder: Location) -> list[Location]:
+    """They describe a checkpoint, and are written anew with it."""
+    entries = folder.entries()
+    return [folder / each.name for each in entries if not each.is_folder] or [
+        file for each in entries if not each.is_link for file in _topmost_files(folder / each.name)
+    ]

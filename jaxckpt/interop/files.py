@@ -149,6 +149,7 @@ def _read_index(span: Span, head: bytes) -> ForeignCheckpoint:
     format_name = next((part.format_name for part in parts.values()), "safetensors")
     tree = nested(values) if format_name == "msgpack" else values
     checkpoint = ForeignCheckpoint(location, format_name, tree, size, None)
+    checkpoint.other_files = [part.location for part in parts.values()]
     if isinstance(metadata := rest.get("metadata"), dict):
         checkpoint.metadata = metadata
     return checkpoint

@@ -12,6 +12,7 @@ from jaxckpt.arrays.lazy import LazyArray, WholeArray
 from jaxckpt.buffers import DEVICE_ALIGNMENT, Bytes, allocate
 from jaxckpt.interop.arrays import packed_array, parse_dtype
 from jaxckpt.interop.problems import too_deep, too_many
+from jaxckpt.interop.span_arrays import array_in
 from jaxckpt.interop.spans import Cursor, Span
 from jaxckpt.tree.stored import Opaque
 
@@ -71,7 +72,7 @@ class _Parser:
         self._cursor = cursor
         self._resolve = resolve
         self._values_left = limits.MAX_LEAVES
-        self._data_of: dict[WholeArray, Span] = {}
+        self._data_of: dict[LazyArray, Span] = {}
 
     def value(self, depth: int) -> Any:
         value = self._plain(depth)
@@ -143,7 +144,7 @@ class _Parser:
             raise ValueError("a value has the wrong length")
         return value
 
-    def _array(self, code: int, depth: int) -> WholeArray:
+    def _array(self, code: int, depth: int) -> LazyArray:
         if self._header() != ("list", 3):
             raise ValueError("an array is unreadable")
         shape, name = self._plain(depth), self._plain(depth)
@@ -155,7 +156,7 @@ class _Parser:
         data = self._cursor.skip(size)
         dtype = parse_dtype(_dtype_code(name.decode() if isinstance(name, bytes) else name))
         is_scalar = code == _SCALAR and not shape
-        array = packed_array(data.read, size, dtype, shape, kind="scalar" if is_scalar else "numpy")
+        array = array_in(data, dtype, shape, "scalar" if is_scalar else "numpy")
         self._data_of[array] = data
         return array
 
@@ -163,7 +164,7 @@ class _Parser:
         """Flax cuts an array of over 1 GiB into flat chunks."""
         shape, chunks = _in_order(entries.get("shape")), _in_order(entries.get("chunks"))
         if not chunks or not all(
-            isinstance(chunk, WholeArray)
+            isinstance(chunk, LazyArray)
             and chunk in self._data_of
             and chunk.dtype == chunks[0].dtype
             for chunk in chunks

@@ -15,6 +15,7 @@ from jaxckpt.interop.arrays import DType, checked_shape, fortran_array, packed_a
 from jaxckpt.interop.pickles.machine import Machine
 from jaxckpt.interop.pickles.rules import to_tree
 from jaxckpt.interop.problems import Refusal
+from jaxckpt.interop.span_arrays import array_in
 from jaxckpt.interop.spans import Cursor, MemorySource, Span
 from jaxckpt.interop.zips import Member
 from jaxckpt.storage import Location
@@ -57,7 +58,11 @@ def parse_npy(span: Span) -> Any:
             values.append(to_tree(Machine(cursor).run()))
         else:
             data = cursor.skip(header.data_size)
-            values.append(header.array(data.read, data.size))
+            values.append(
+                header.array(data.read, data.size)
+                if header.fortran
+                else array_in(data, header.dtype, header.shape)
+            )
     return values[0] if len(values) == 1 else values
 
 

@@ -27,7 +27,7 @@ from jaxckpt.threads import run_all
 from jaxckpt.tree.stored import Opaque
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
-_COMMITTED = "commit_success.txt"
+COMMITTED = "commit_success.txt"
 _PLACEHOLDER = re.compile(r"(PLACEHOLDER|AGGREGATED)://(.*)", re.DOTALL)
 _EMPTY: dict[str, Any] = {"None": None, "NamedTuple": None, "Dict": {}, "List": [], "Tuple": ()}
 _KEY_IMPL = re.compile(r"[a-z]\w*(?=\W*$)")
@@ -67,7 +67,7 @@ def is_step(folder: Location, entries: Sequence[Entry]) -> bool:
 def is_unfinished(folder: Location, entries: Sequence[Entry]) -> bool:
     """In a bucket Orbax cannot rename, so it writes under the final name and marks the end."""
     names = {entry.name for entry in entries}
-    if _COMMITTED in names or STEP_METADATA not in names:
+    if COMMITTED in names or STEP_METADATA not in names:
         return False
     try:
         metadata = _json(folder / STEP_METADATA)
@@ -116,7 +116,7 @@ def _item_value(folder: Location, *, is_inner: bool = False) -> Any:
     entries = folder.entries()
     if is_item(folder, entries):
         return _Item(folder, entries).tree()
-    files = [entry.name for entry in entries if not entry.is_folder and entry.name != _COMMITTED]
+    files = [entry.name for entry in entries if not entry.is_folder and entry.name != COMMITTED]
     inner = sorted(entry.name for entry in entries if entry.is_folder)
     if len(files) == 1 and (files[0] in ("metadata", "metrics") or files[0].endswith(".json")):
         return _json(folder / files[0])

@@ -4,9 +4,11 @@ import asyncio
 import collections
 import dataclasses
 import functools
+import json
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from jaxckpt.arrays.kinds import key_dtype, summary
 from jaxckpt.arrays.lazy import LazyArray, Request, read_all
 from jaxckpt.arrays.streaming import Progress, batches
 from jaxckpt.errors import ConflictError, StorageError, UnsupportedError
-from jaxckpt.interop.orbax import STEP_METADATA
+from jaxckpt.interop.orbax import COMMITTED, STEP_METADATA
 from jaxckpt.storage import Location, locate
 from jaxckpt.storage.local import sync_tree
 from jaxckpt.text import listing, shown
@@ -63,6 +65,17 @@ def write(
             _upload(new, target)
         else:
             _move_into_place(new, final)
+
+
+def finish_step(step: Location, metrics: Mapping[str, float]) -> None:
+    """Adds to a folder with the item "default" what Orbax's manager keeps beside it."""
+    if metrics:
+        (step / "metrics").make_folder()
+        (step / "metrics/metrics").publish_bytes(json.dumps(metrics).encode(), replace=True)
+    about = dict.fromkeys(("init_timestamp_nsecs", "commit_timestamp_nsecs"), time.time_ns())
+    (step / STEP_METADATA).publish_bytes(json.dumps(about).encode(), replace=True)
+    if step.local_path is None:
+        (step / COMMITTED).publish_bytes(b"", replace=True)
 
 
 def _move_into_place(new: Path, final: Path) -> None:
@@ -183,7 +196,7 @@ def _save(state: Any, folder: Path, progress: Progress) -> None:
 
 def _upload(folder: Path, target: Location) -> None:
     # In a bucket, Orbax takes a folder for finished once it has the last of these.
-    last = [STEP_METADATA, "_METADATA", "commit_success.txt"]
+    last = [STEP_METADATA, "_METADATA", COMMITTED]
     (folder / last[-1]).touch()
     files = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
     for file in sorted(files, key=lambda each: last.index(str(each)) if str(each) in last else -1):

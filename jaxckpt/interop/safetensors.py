@@ -3,10 +3,11 @@
 import struct
 from typing import Any
 
-from jaxckpt.arrays.lazy import WholeArray
+from jaxckpt.arrays.lazy import LazyArray
 from jaxckpt.format.array_file import SAFETENSORS_DTYPES
-from jaxckpt.interop.arrays import packed_array, parse_dtype
+from jaxckpt.interop.arrays import parse_dtype
 from jaxckpt.interop.problems import Refusal
+from jaxckpt.interop.span_arrays import array_in
 from jaxckpt.interop.spans import Cursor, Span
 from jaxckpt.interop.trees import read_json
 
@@ -19,7 +20,7 @@ _DTYPES = {
 }
 
 
-def parse_safetensors(span: Span) -> tuple[dict[str, WholeArray], dict[str, Any]]:
+def parse_safetensors(span: Span) -> tuple[dict[str, LazyArray], dict[str, Any]]:
     """The arrays by their keys, and the file's metadata."""
     cursor = Cursor(span)
     header = read_json(cursor.skip(cursor.number(_HEADER_SIZE)))
@@ -27,16 +28,14 @@ def parse_safetensors(span: Span) -> tuple[dict[str, WholeArray], dict[str, Any]
         raise ValueError("its header is not a JSON object")
     metadata = header.pop("__metadata__", None)
     data = cursor.skip(cursor.remaining)
-    arrays, ranges = {}, []
+    arrays, ranges = dict[str, LazyArray](), []
     for name, entry in header.items():
         match entry:
             case {"dtype": str(dtype), "shape": shape, "data_offsets": [int(start), int(stop)]}:
                 if dtype not in _DTYPES:
                     raise Refusal(f"holds {name!r:.200} as {dtype:.20}, a dtype that NumPy lacks")
                 part = data.part(start, stop - start)
-                arrays[name] = packed_array(
-                    part.read, part.size, parse_dtype(_DTYPES[dtype]), shape
-                )
+                arrays[name] = array_in(part, parse_dtype(_DTYPES[dtype]), shape)
                 ranges.append((start, stop))
             case _:
                 raise ValueError(f"its entry for {name!r:.200} is not an array")

@@ -23,7 +23,6 @@ from jaxckpt.format.array_file import (
     Keys,
     Tensor,
 )
-from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.storage import Location
 from jaxckpt.text import listing, shown
 
@@ -63,8 +62,8 @@ class ExportFiles:
 
 
 def write(
-    source: Checkpoint,
     leaves: Mapping[str, Any],
+    header: Mapping[str, str],
     target: ExportFiles,
     max_file_size: int | None,
     progress: Progress,
@@ -72,7 +71,7 @@ def write(
     *,
     replace: bool,
 ) -> list[Location]:
-    arrays, metadata = _contents(source, leaves, note)
+    arrays, metadata = _contents(leaves, header, note)
     tensors, contents = _tensors(arrays), list(arrays.values())
     if max_file_size is None:
         files = {target.file.name: ArrayFile.of(tensors)}
@@ -117,7 +116,7 @@ def _tensors(arrays: Mapping[str, LazyArray]) -> list[Tensor]:
 
 
 def _contents(
-    source: Checkpoint, leaves: Mapping[str, Any], note: Callable[[str], None]
+    leaves: Mapping[str, Any], header: Mapping[str, str], note: Callable[[str], None]
 ) -> tuple[dict[str, LazyArray], dict[str, str]]:
     """Python numbers become arrays with no axes, and text goes into the file's metadata."""
     arrays: dict[str, LazyArray] = {}
@@ -140,11 +139,9 @@ def _contents(
         note(f"Left out, as safetensors cannot hold them: {listing(left_out)}.")
     if keys := [name for name, array in arrays.items() if array.key_impl]:
         note(f"PRNG keys are stored as their uint32 data: {listing(keys)}.")
-    carried = source.metadata if source.format_name == "safetensors" else {}
-    # Hugging Face's loaders ask for "format", which says whose layout of weights this is.
-    framework = "pt" if any(array.kind == "torch" for array in arrays.values()) else "flax"
-    texts = {"format": framework} | {k: v for k, v in carried.items() if isinstance(v, str)}
-    return arrays, {_utf8(k): _utf8(v) for k, v in (texts | metadata).items()}
+    # Hugging Face's loaders ask for "format", and PyTorch's models refuse some others.
+    texts = {"format": "pt", **header, **metadata}
+    return arrays, {_utf8(k): _utf8(v) for k, v in texts.items()}
 
 
 def _utf8(text: str) -> str:

@@ -1,6 +1,7 @@
 """Restores one chosen checkpoint on all hosts, also on those that cannot see its files."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,10 +9,10 @@ from jaxckpt.cluster import Cluster
 from jaxckpt.errors import CheckpointError
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.restoring.echoes import Echoes
-from jaxckpt.restoring.options import LoadOptions, Restored
+from jaxckpt.restoring.migrating import fitted
+from jaxckpt.restoring.options import LoadOptions, Remedies, Restored
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.relay import Relay
-from jaxckpt.restoring.restore import Restore
 from jaxckpt.storage import Location
 
 Result = TypeVar("Result")
@@ -32,6 +33,7 @@ def restore_together(
     open_it: Callable[[], Checkpoint],
     like: Any,
     options: LoadOptions,
+    remedies: Remedies,
     host_memory: int | None,
 ) -> Outcome:
     with contextlib.ExitStack() as cleanup:
@@ -51,10 +53,8 @@ def restore_together(
         )
         source = None if cluster.index else opened[0]
         relay = None if all_see_it else Relay(cluster, location, source, options.allow_pickle)
-        checkpoint, loads = (
-            relay or opened[0],
-            Loads(collective=cluster.count > 1, memory=host_memory),
-        )
+        checkpoint = relay or opened[0]
+        new_loads = functools.partial(Loads, collective=cluster.count > 1, memory=host_memory)
 
         def on_all_hosts(topic: str, stage: Callable[[], Result]) -> Result:
             results = []
@@ -69,9 +69,9 @@ def restore_together(
 
         # The template is checked everywhere before any host spends time on reading.
         restore = on_all_hosts(
-            "match its template", lambda: Restore(checkpoint, like, options, loads)
+            "match its template", lambda: fitted(checkpoint, like, options, remedies, new_loads)
         )
-        size = loads.size
+        size = restore.size
         on_all_hosts("read the checkpoint", restore.read)
         restored = on_all_hosts("finish the restore", restore.finish)
         return Outcome(restored, checkpoint.identity, Echoes(restore.updates), size)

@@ -10,22 +10,24 @@ from jaxckpt.arrays.lazy import LazyArray, MemoryArray
 from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.cluster import job_size
 from jaxckpt.devices.placing import Assembly
-from jaxckpt.devices.targets import CannotPlace
+from jaxckpt.devices.targets import CannotPlace, Target
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.format import origin
 from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.format.lending import Loan
 from jaxckpt.restoring import targets
 from jaxckpt.restoring.in_place import Update, serves_as_template, shape_differences
 from jaxckpt.restoring.options import LoadOptions
 from jaxckpt.restoring.pickles import Pickles
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.targets import Difference
+from jaxckpt.restoring.unloaded import Unloaded
 from jaxckpt.text import shown
 from jaxckpt.transforms.select import without
 from jaxckpt.tree.containers import assemble, opener_for
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, fold, join, leaves_of
 from jaxckpt.tree.holders import Holder
-from jaxckpt.tree.patterns import Subtrees
+from jaxckpt.tree.patterns import Subtrees, root_of
 from jaxckpt.tree.per_host import PerHost
 from jaxckpt.tree.pickling import SLOT
 from jaxckpt.tree.sketch import sketch
@@ -70,8 +72,14 @@ class Matcher:
     """Builds recipes. It reads nothing and changes nothing."""
 
     def __init__(
-        self, checkpoint: Checkpoint, loads: Loads, options: LoadOptions, root: str
+        self,
+        checkpoint: Checkpoint,
+        loads: Loads,
+        options: LoadOptions,
+        init: Callable[[], Any] | None = None,
     ) -> None:
+        root = root_of(options.only)
+        self.unloaded = Unloaded(init, root)
         self.pickles = Pickles(checkpoint)
         self.differences: list[tuple[str, str]] = []
         self.missing: list[str] = []
@@ -81,7 +89,8 @@ class Matcher:
         self.matched = 0
         self.skip = Subtrees("skip", options.skip or (), root)
         self.replicated = Subtrees("replicated", options.replicated, root)
-        self._loads = loads
+        self.loads = loads
+        self._loan = Loan(checkpoint) if options.arrays == "lazy" else None
         self._options = options
         self._saving_hosts = checkpoint.hosts
         self._is_foreign = checkpoint.format_name != "jaxckpt" or origin.is_converted(
@@ -125,16 +134,17 @@ class Matcher:
     def _leaf(self, leaf: Leaf, saved: Saved) -> Any:
         name, template = leaf.name, leaf.value
         if name in self.skip:
-            return None if template is SLOT else template
+            return self._unloaded(leaf)
         if template is None:  # What the checkpoint holds here stays unclaimed: a difference.
             return None
         value = saved.unclaimed.pop(name, _ABSENT)
         if value is _ABSENT and self._is_foreign:
             value = saved.unclaimed.pop(join(name, origin.NNX_VALUE), _ABSENT)
         if value is _ABSENT:
-            if not (self._is_foreign and callable(template)):
-                self.missing.append(name)
-            return None if template is SLOT else template
+            if self._is_foreign and callable(template):
+                return template
+            self.missing.append(name)
+            return self._unloaded(leaf)
         self.matched += 1
         try:
             return self._pair(leaf, value)
@@ -144,28 +154,38 @@ class Matcher:
         except CannotPlace as reason:
             raise UnsupportedError(f"The template's {shown(name)} {reason}.") from None
 
+    def _unloaded(self, node: Node) -> Any:
+        if node.value is SLOT or node.value is None:
+            return None
+        return Recipe(lambda _: self.unloaded.value_of(node), [])
+
+    def _load(self, name: str, array: LazyArray, target: Target) -> Any:
+        if self._options.arrays == "host" and target.kind != "scalar":
+            target = Target("numpy", target.dtype, target.copies)
+        return self.loads.add(name, array, target)
+
     def _pair(self, leaf: Leaf, value: Any) -> Any:
         name, template = leaf.name, leaf.value
         if template is SLOT:
             return self._plain_leaf(name, value, False, None)
         replicated = not leaf.held and self._is_replicated(name)
-        wanted = describe(template)
+        wanted = self._wanted(template)
         if wanted is not None:
             dtypes = self._options.dtypes
             if isinstance(value, LazyArray):
-                return self._loads.add(
+                return self._load(
                     name, value, targets.like_template(value, template, wanted, replicated, dtypes)
                 )
             values = targets.number_as_array(value, wanted, dtypes)
             target = targets.like_template(
                 ArraySpec((), wanted.dtype), template, wanted, replicated, dtypes
             )
-            return self._loads.add(name, MemoryArray.of(values), target)
+            return self._load(name, MemoryArray.of(values), target)
         if type(template) in SCALAR_TYPES:
             if type(value) in SCALAR_TYPES:
                 return value
             if isinstance(value, LazyArray) and not value.shape:
-                return self._loads.add(name, value, targets.as_saved(value, replicated))
+                return self._load(name, value, targets.as_saved(value, replicated))
             raise Difference(f"saved {sketch(value)}, template {sketch(template)}")
         if isinstance(template, PerHost) and isinstance(value, HostValues):
             return self._per_host(name, template, value)
@@ -180,21 +200,29 @@ class Matcher:
             )
         return self.pickles.leaf(value.index)
 
+    def _wanted(self, template: Any) -> ArraySpec | None:
+        wanted = describe(template)
+        if wanted and wanted.kind != "scalar" and self._options.arrays == "host":
+            return dataclasses.replace(wanted, kind="numpy")
+        return wanted
+
     def _plain_leaf(
         self, name: str, value: Any, as_saved: bool, guides: dict[str, Any] | None
     ) -> Any:
         if isinstance(value, LazyArray):
+            if self._loan:
+                return self._loan.lend(value)
             guide = guides.get(name) if guides else None
-            if (wanted := describe(guide)) and is_same_type(value, wanted):
-                return self._loads.add(
+            if (wanted := self._wanted(guide)) and is_same_type(value, wanted):
+                return self._load(
                     name, value, targets.like_template(value, guide, wanted, False, "match")
                 )
             if as_saved:
-                return self._loads.add(name, value, targets.as_saved(value, False))
+                return self._load(name, value, targets.as_saved(value, False))
             target_of = (
                 targets.as_saved if self._options.arrays == "saved" else targets.without_template
             )
-            return self._loads.add(name, value, target_of(value, self._is_replicated(name)))
+            return self._load(name, value, target_of(value, self._is_replicated(name)))
         if isinstance(value, HostValues):
             return Recipe(HostValues, list(self._each_host(name, value)))
         if isinstance(value, Opaque) and value.index is not None:
@@ -248,7 +276,7 @@ class Matcher:
     def _holder(self, branch: Branch, holder: Holder, saved: Saved) -> Any:
         inner, stored = branch.children[0], saved.node(branch.name)
         if branch.name and branch.name in self.skip:
-            return branch.value
+            return self._unloaded(branch)
         guides = {leaf.name: leaf.value for leaf in leaves_of(inner)}
         current = {name: value for name, value in guides.items() if name not in self.skip}
         held = {
@@ -260,7 +288,7 @@ class Matcher:
             matched = self.matched
             state = self._node(inner, saved)
             if self.matched == matched:
-                return branch.value
+                return self._unloaded(branch)
         else:
             for name in held:
                 saved.unclaimed.pop(name, None)

@@ -1,14 +1,14 @@
 """The options of a load, and its result."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jaxckpt.transforms.rename import Rename
 from jaxckpt.tree.patterns import Replicated, Subtrees
 
 Dtypes: TypeAlias = Literal["match", "template", "saved"]
-Arrays: TypeAlias = Literal["numpy", "saved"]
+Arrays: TypeAlias = Literal["numpy", "saved", "host", "lazy"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,14 +27,26 @@ class LoadOptions:
     def __post_init__(self) -> None:
         if self.dtypes not in ("match", "template", "saved"):
             raise ValueError(f'dtypes must be "match", "template" or "saved", not {self.dtypes!r}.')
-        if self.arrays not in ("numpy", "saved"):
-            raise ValueError(f'arrays must be "numpy" or "saved", not {self.arrays!r}.')
+        if self.arrays not in ("numpy", "saved", "host", "lazy"):
+            raise ValueError(
+                f'arrays must be "numpy", "saved", "host" or "lazy", not {self.arrays!r}.'
+            )
         if not isinstance(self.only, str | None):
             raise TypeError(f"only takes the name of one subtree, not {self.only!r}.")
         if not (self.rename is None or callable(self.rename) or isinstance(self.rename, Mapping)):
             raise TypeError(f"rename takes a dict of prefixes or a function, not {self.rename!r}.")
         Subtrees("skip", self.skip or ())
         Subtrees("replicated", self.replicated)
+
+
+class Remedies(NamedTuple):
+    """What `resume` has for a step that does not fill the template."""
+
+    init: Callable[[], Any] | None = None
+    migrate: Callable[[Any], Any] | None = None
+    """From a tree as `load` gives lazily to a stored tree."""
+    is_resuming: bool = False
+    """The same options will apply again at each start."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One restore from an open checkpoint: match, read, and only then change anything."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -42,16 +43,30 @@ class Restore:
     """Making one raises what is wrong with the template. Hosts agree between its stages."""
 
     def __init__(
-        self, checkpoint: Checkpoint, like: Any, options: LoadOptions, loads: Loads
+        self,
+        checkpoint: Checkpoint,
+        like: Any,
+        options: LoadOptions,
+        loads: Loads,
+        init: Callable[[], Any] | None = None,
     ) -> None:
+        if options.arrays == "lazy" and (like is not None or options.replicated):
+            raise ValueError(
+                'arrays="lazy" takes no template, and no replicated. Give those to a second load, '
+                "with the lazy tree in place of the path."
+            )
         self._checkpoint = checkpoint
         self._options = options
         self._loads = loads
         root = root_of(options.only)
-        self._matcher = Matcher(checkpoint, self._loads, options, root)
+        self._matcher = Matcher(checkpoint, loads, options, init)
         with collection_paused():
             self._recipe = self._match(like, root)
-        self._report(has_template=like is not None, root=root)
+        self._check(has_template=like is not None, root=root)
+
+    @property
+    def size(self) -> int:
+        return self._loads.size
 
     @property
     def updates(self) -> list[in_place.Update]:
@@ -66,6 +81,7 @@ class Restore:
             self._loads.finish()
             state = build(self._recipe)
         in_place.apply(self._matcher.updates, self._checkpoint.location)
+        self._warn()
         checkpoint = self._checkpoint
         return Restored(
             state,
@@ -78,7 +94,8 @@ class Restore:
     def _match(self, like: Any, root: str) -> Any:
         options = self._options
         tree = narrowed(self._checkpoint.tree, root, options.rename)
-        if like is None and options.allow_pickle and not options.rename:
+        is_plain = options.rename or options.arrays == "lazy"
+        if like is None and options.allow_pickle and not is_plain:
             if options == LoadOptions(allow_pickle=True, arrays=options.arrays) and (
                 real := self._matcher.pickles.real_objects()
             ):
@@ -90,7 +107,7 @@ class Restore:
             raise MismatchError(f"skip leaves nothing of only={root!r}.")
         return self._matcher.plain(Flat(tree, root).root)
 
-    def _report(self, has_template: bool, root: str) -> None:
+    def _check(self, has_template: bool, root: str) -> None:
         matcher, where = self._matcher, self._checkpoint.location
         extra = matcher.extra
         differences = list(matcher.differences)
@@ -105,7 +122,7 @@ class Restore:
             lines = "".join(f"\n  {shown(name):{width}}  {line}" for name, line in differences)
             raise MismatchError(
                 f"{where} does not fit the template ({len(differences)} of {total} leaves):"
-                f"{lines}\n{_advice(matcher.missing, extra, root)}"
+                f"{lines}\n{_advice(matcher, root)}"
             )
         if (matcher.missing or extra) and not matcher.matched:
             raise MismatchError(
@@ -120,9 +137,17 @@ class Restore:
                 raise MismatchError(
                     f"replicated names {min(matcher.replicated.unused)!r}, which is not in {where}."
                 )
+
+    def _warn(self) -> None:
+        matcher, where = self._matcher, self._checkpoint.location
         for names, message in (
-            (matcher.missing, "Not in %s, so kept as the template has them: %s."),
-            (list(extra), "In %s but not in the template, so passed over: %s."),
+            (matcher.missing, "Not in %s, so kept as the template or init has them: %s."),
+            (
+                matcher.unloaded.placeholders,
+                "Not loaded from %s, and still abstract, with no values: %s. Fill them in, or "
+                "pass init=... to resume.",
+            ),
+            (list(matcher.extra), "In %s but not in the template, so passed over: %s."),
             (sorted(matcher.skip.unused), "These skip patterns match nothing in %s: %s."),
             (
                 matcher.not_unpickled,
@@ -133,7 +158,8 @@ class Restore:
                 logger.warning(message, where, listing(names))
 
 
-def _advice(missing: list[str], extra: dict[str, Any], root: str) -> str:
+def _advice(matcher: Matcher, root: str) -> str:
+    missing, extra = matcher.missing, matcher.extra
     if missing == [""]:
         return "The template is one value. Pass a state as `like`, and a step number as step=..."
     if missing and not root:
@@ -141,6 +167,11 @@ def _advice(missing: list[str], extra: dict[str, Any], root: str) -> str:
         prefix = found.removesuffix("/" + missing[0])
         if found and all(f"{prefix}/{name}" in extra for name in missing):
             return f"The template looks like a part of the checkpoint: pass only={prefix!r}."
+    if matcher.differences:
+        return (
+            "To start such leaves afresh, pass skip=[...]. To carry their values over, pass "
+            'migrate=... to resume, or change the tree of load(path, arrays="lazy").'
+        )
     return (
         "To load a part, pass only=... or skip=[...]; to keep the template's value for missing "
         "leaves and pass over extra ones, strict=False."

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+from jaxckpt.arrays.facade import Lazy, unwrapped
 from jaxckpt.arrays.kinds import describe, summary
 from jaxckpt.arrays.lazy import LazyArray, MemoryArray
 from jaxckpt.arrays.placement import Placement, is_whole_on, on_host
@@ -117,6 +118,19 @@ def describe_stored(
     )
 
 
+def as_stored(tree: Any) -> Any:
+    """A tree of lazy or real arrays, as if it had been saved by this host alone, and opened."""
+    viewpoint = Viewpoint(0, job_size()[0])
+    walk = _Walk(Subtrees("replicated", False), False, viewpoint, keeps_objects=True)
+
+    def on_leaf(leaf: Leaf) -> Any:
+        if isinstance(leaf.value, PerHost):
+            return HostValues([as_stored(leaf.value.value)] * job_size()[1])
+        return walk.common_leaf(leaf)
+
+    return fold(Flat(tree).root, on_leaf, _stored_branch)
+
+
 @dataclasses.dataclass
 class _Walk:
     """Turns leaves into stored ones, and notes the arrays among them."""
@@ -205,6 +219,9 @@ class _Walk:
         self, name: str, value: Any, has_device_axis: bool = False, is_own: bool = False
     ) -> Any:
         """The lazy array that stands for the value; None if it is no array."""
+        if isinstance(value, Lazy):
+            value = unwrapped(value[0] if has_device_axis else value)
+            has_device_axis = False
         spec, sharding = describe(value), None
         if spec is not None and self.is_trial:
             return spec  # A template's array may be abstract, donated, or on other devices.

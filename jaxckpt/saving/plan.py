@@ -191,7 +191,8 @@ def _grid(shape: tuple[int, ...], itemsize: int, writers: Placement, largest: in
             row = size // length
             cuts[axis] = -(-length // max(1, largest // row))
             size = row * -(-length // cuts[axis])
-    return Grid(shape, writers, tuple(cuts), block_size_for(size))
+    rows = -(-shard[0] // cuts[0]) if shard else 0
+    return Grid(shape, writers, tuple(cuts), block_size_for(size, rows))
 
 
 @functools.lru_cache(maxsize=4096)

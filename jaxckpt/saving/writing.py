@@ -7,8 +7,9 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from jaxckpt.arrays.derived import DerivedArray
 from jaxckpt.arrays.lazy import Request
-from jaxckpt.arrays.streaming import Progress
+from jaxckpt.arrays.streaming import BATCH_SIZE, Progress
 from jaxckpt.buffers import MIB
 from jaxckpt.cluster.pipe import Pipe
 from jaxckpt.errors import CheckpointError, HostError, UnsupportedError
@@ -16,6 +17,7 @@ from jaxckpt.format import names, values
 from jaxckpt.format.array_file import FileChunks, FilledFile
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.index import WrittenFile, encode_index
+from jaxckpt.format.lending import LentArray
 from jaxckpt.format.nan_sample import NanSample
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.limits import MAX_FORWARDED_BYTES
@@ -48,13 +50,20 @@ class HostWriter(NamedTuple):
     def write_arrays(self, files: Sequence[FilledFile], first: int) -> list[WrittenFile]:
         """`first` is how many of this host's files are already written."""
         written, new, samples = [], [], []
+        unread = [each for file in files for each in file.contents if isinstance(each, Request)]
+        is_lazy = any(isinstance(each.array, DerivedArray | LentArray) for each in unread)
+        batch_size = min(self.batch_size, BATCH_SIZE) if is_lazy else self.batch_size
+        # Arrays that are computed, or that only come whole, take too much for several files at once.
+        one_by_one = is_lazy or any(
+            e.nbytes > batch_size and not e.array.reads_parts for e in unread
+        )
         with contextlib.ExitStack() as cleanup:
             for number, file in enumerate(files, first):
                 header, checksums = file.layout.header, list[list[str]]()
                 written.append(WrittenFile(file.layout, len(header), checksum(header), checksums))
                 samples.append(NanSample([tensor.dtype for tensor in file.layout.tensors]))
                 data = functools.partial(
-                    file.data, checksums, self.progress, self.batch_size, samples[-1]
+                    file.data, checksums, self.progress, batch_size, samples[-1]
                 )
                 chunks = cleanup.enter_context(FileChunks(header, data))
                 new.append(
@@ -62,9 +71,7 @@ class HostWriter(NamedTuple):
                         names.arrays_file(self.token, self.host, number), written[-1].size, chunks
                     )
                 )
-            for group in (
-                [[each] for each in new] if self._are_too_large(files) else filter(None, [new])
-            ):
+            for group in [[each] for each in new] if one_by_one else filter(None, [new]):
                 self.sink(group, self.memory and self.memory // 2)
         return [
             file
@@ -89,11 +96,6 @@ class HostWriter(NamedTuple):
     def write_bytes(self, name: str, data: bytes) -> list[Any]:
         self.sink([NewFile(name, len(data), [data])], None)
         return [len(data), checksum(data)]
-
-    def _are_too_large(self, files: Sequence[FilledFile]) -> bool:
-        """Whether arrays that only come whole allow no more than one file at a time."""
-        unread = (each for file in files for each in file.contents if isinstance(each, Request))
-        return any(not each.array.reads_parts and each.nbytes > self.batch_size for each in unread)
 
 
 def manifest_entry(files: Sequence[WrittenFile], own: Any) -> dict[str, Any]:

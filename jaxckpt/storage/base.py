@@ -4,12 +4,13 @@ A missing file is a `NotFoundError`, a file that ends too soon a `CorruptError`,
 taken a `ConflictError`. Every other failure is a `StorageError`, and never looks like absence.
 """
 
+import contextlib
 import io
 import os
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
@@ -138,6 +139,16 @@ class Location(ABC):
             return None if self.local_path is None else os.lstat(self.local_path).st_mtime
         except OSError:
             return None
+
+    def version(self) -> Hashable:
+        """Changes when the file is written or replaced; None if it is not there."""
+        if self.local_path is None:
+            return None if (size := self.size()) is None else (size, self.written_at())
+        if self.size() is not None:
+            with contextlib.suppress(OSError):
+                status = os.stat(self.local_path)
+                return status.st_ino, status.st_size, status.st_mtime_ns
+        return None
 
     @abstractmethod
     def entries(self) -> list[Entry]:

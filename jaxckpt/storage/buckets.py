@@ -4,7 +4,7 @@ import contextlib
 import re
 import secrets
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -83,6 +83,10 @@ class BucketLocation(Location):
     def written_at(self) -> float | None:
         found = self._head()
         return None if found is None else float(found.meta["last_modified"].timestamp())
+
+    def version(self) -> Hashable:
+        found = self._head()
+        return None if found is None else (found.meta["e_tag"], found.meta["size"])
 
     def open(self) -> Source:
         size = self.size()

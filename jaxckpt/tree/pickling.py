@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxckpt.arrays.facade import Lazy
 from jaxckpt.arrays.kinds import array_kind, describe
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.text import shown
@@ -60,7 +61,7 @@ def loads(data: bytes, arrays: Sequence[Any], where: object) -> Pickled:
 
 
 def _hollow_leaf(leaf: Leaf) -> Any:
-    return SLOT if isinstance(leaf.value, PerHost) or array_kind(leaf.value) else leaf.value
+    return SLOT if isinstance(leaf.value, PerHost | Lazy) or array_kind(leaf.value) else leaf.value
 
 
 def _hollow_branch(branch: Branch, children: list[Any]) -> Any:

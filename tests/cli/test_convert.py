@@ -42,7 +42,7 @@ def test_the_safetensors_library_opens_an_export(run):
     output = cli("convert", run, "m.safetensors", "--to", "safetensors", "--step", "best")
     assert "step 20" in output and "uint32 data: rng" in output
     with safetensors.safe_open("m.safetensors", "numpy") as file:
-        assert file.metadata() == {"format": "flax", "name": "first"}
+        assert file.metadata() == {"format": "pt", "name": "first"}
         assert file.get_tensor("step") == 20
         assert file.get_tensor("params/dense/bias").dtype == ml_dtypes.bfloat16
         assert file.get_tensor("rng").tolist() == jax.random.key_data(jax.random.key(20)).tolist()

@@ -1,0 +1,71 @@
+"""`jaxckpt convert --all_steps`: a whole run, one step after another."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from jaxckpt.arrays.lazy import LazyArray, Request
+from jaxckpt.cli import arguments, export, sources
+from jaxckpt.cli.terminal import Report, UsageError
+from jaxckpt.errors import ConflictError, NotFoundError
+from jaxckpt.exporting import Export
+from jaxckpt.format import names
+from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.format.checksums import checksums_of
+from jaxckpt.interop import orbax_export
+from jaxckpt.run.finding import open_choice, open_exactly
+from jaxckpt.text import counted
+from jaxckpt.transforms.select import leaves_in
+
+
+def run(args: argparse.Namespace) -> Report:
+    source, output = (
+        arguments.place(args, args.source),
+        export.unchecked_target(args, args.destination),
+    )
+    if args.step is not None:
+        raise UsageError("Pass --step or --all_steps, and not both.")
+    if output.target.name.endswith(".safetensors") or str(output.target) == str(source):
+        raise UsageError("With --all_steps, DST is a folder for the steps, and not SRC itself.")
+    choices = [each for each in sources.all_in(source) if each.kind != "single"]
+    if not choices:
+        raise NotFoundError(f"{source} is not a run's folder: it holds no numbered steps.")
+    lines, written, present = [], [], []
+    for choice in choices:
+        step = choice.step or 0
+        # Orbax's manager keeps its one item in a folder of that name.
+        name = f"{step}/default" if output.format == "orbax" else names.step_folder(step)
+        job = dataclasses.replace(output, target=output.target / name, is_folder=True)
+        with open_choice(source, choice) as checkpoint:
+            if not args.overwrite and _is_done(job, checkpoint):
+                present.append(step)
+            else:
+                lines += export.write(
+                    dataclasses.replace(job, overwrite=True), checkpoint, {}
+                ).lines
+                written.append(step)
+            if output.format == "orbax":
+                orbax_export.finish_step(job.target.parent, checkpoint.metrics)
+    earlier = f", of which {len(present)} had been converted before" * bool(present)
+    lines.append(f"{output.target} has {counted(len(choices), 'step')} of {source}{earlier}.")
+    data = {"path": str(output.target), "format": output.format}
+    return Report({"output": data | {"written": written, "already_there": present}}, lines)
+
+
+def _is_done(job: Export, checkpoint: Checkpoint) -> bool:
+    """By the values: a step of the same number may be another run's, or of other options."""
+    existing = job.would_replace()
+    is_set = job.max_file_size is not None
+    if existing is None or (is_set and not existing.name.endswith(".index.json")):
+        return False
+    with open_exactly(existing, None) as done:
+        if _digests(job.part_of(checkpoint).named) <= _digests(done.tree):
+            return True
+    raise ConflictError(
+        f"{job.target} already exists, with other values. To replace it, pass --overwrite."
+    )
+
+
+def _digests(tree: Any) -> set[tuple[str, ...]]:
+    arrays = [each for each in leaves_in(tree).values() if isinstance(each, LazyArray)]
+    return set(map(tuple, checksums_of([Request(each) for each in arrays if each.nbytes])))
