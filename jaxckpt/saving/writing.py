@@ -53,7 +53,7 @@ class HostWriter(NamedTuple):
         unread = [each for file in files for each in file.contents if isinstance(each, Request)]
         is_lazy = any(isinstance(each.array, DerivedArray | LentArray) for each in unread)
         batch_size = min(self.batch_size, BATCH_SIZE) if is_lazy else self.batch_size
-        # Arrays that are computed, or that only come whole, take too much for several files at once.
+        # Arrays that are computed, or only come whole, take too much for several files at once.
         one_by_one = is_lazy or any(
             e.nbytes > batch_size and not e.array.reads_parts for e in unread
         )
