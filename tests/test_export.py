@@ -105,6 +105,7 @@ def test_orbaxs_manager_opens_a_converted_run(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_conversion_that_was_cut_off_at_any_call_can_be_run_again(tmp_path):
     source = CORPUS / "flax-msgpack"
     for number in range(1000):

@@ -17,5 +17,5 @@ def test_old_messages_are_deleted(tmp_path, gather):
     sizes = set()
     for step in range(10):
         save_on_all(step)
-        sizes.add(len(messages.values))
+        sizes.add(sum(not key.endswith("/progress") for key in list(messages.values)))
     assert len(sizes) == 1

@@ -79,7 +79,9 @@ CALLS = {
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("first_write", ["works", "fails"])
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(
+    "call", [pytest.param(each, marks=[pytest.mark.ci] * (each == "resume")) for each in CALLS]
+)
 def test_an_interrupt_at_any_line_harms_no_step_and_hides_no_failure(
     tmp_path, monkeypatch, call, first_write
 ):

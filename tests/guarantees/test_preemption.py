@@ -88,7 +88,8 @@ def signal_a_worker_outside_with(pipe):
     pool.apply_async(time.sleep, [600])
     time.sleep(0.2)
     os.kill(worker.pid, signal.SIGTERM)
-    worker.join(30)
+    while worker.exitcode is None:  # The pool's own thread may be collecting it.
+        worker.join(1)
     pipe.send(worker.exitcode)
 
 

@@ -154,7 +154,7 @@ def test_real_jobs_that_race_never_both_finish(tmp_path, stride):
             assert min(map(len, saved)) < 6
             assert not set(saved[0]) & set(saved[1])
             found = versions(tmp_path / str(round_number))
-            assert max(found) >= max(saved[0] + saved[1], default=0)
+            assert max(found, default=0) >= max(saved[0] + saved[1], default=0)
             assert all(version % 1000 == step for step, version in found.items())
 
 

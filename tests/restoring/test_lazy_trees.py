@@ -169,7 +169,7 @@ def test_options_that_do_not_go_with_lazy_arrays_are_refused(tmp_path):
             wrong()
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 @pytest.mark.parametrize("form", ["folder", "safetensors"])
 def test_stacking_and_transposing_a_gibibyte_holds_little_of_it(tmp_path, form):

@@ -208,6 +208,7 @@ def a_write_that_is_given_up_sends_nothing(mock):
     assert mock.requests == []
 
 
+@pytest.mark.ci
 def test_runs_work_and_fail_safely_with_any_rights():
     run_with_gcs(runs)
 
@@ -269,6 +270,7 @@ def two_hosts(mock, gather):
     assert "run/step_00000001/manifest.json" in mock.contents(bucket)
 
 
+@pytest.mark.ci
 def test_two_hosts_gather_an_array_and_restore_it():
     run_with_gcs(two_hosts, True)
 
