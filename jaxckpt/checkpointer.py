@@ -141,7 +141,7 @@ class Checkpointer:
 
         Args:
             like: The template, as for `jaxckpt.load`, and so are `load_options`.
-            init: Makes a fresh state. Leaves that are skipped or missing come from it too.
+            init: Makes a fresh state. What `skip` or `strict=False` leaves unloaded comes from it.
             migrate: Is called only if the step does not fit. It gets the step's tree of lazy
                 arrays, and returns one that fits.
         """

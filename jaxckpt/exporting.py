@@ -68,6 +68,8 @@ def export(
         overwrite: Replace an export that is there.
     """
     target = locate(path, storage)
+    if isinstance(tree, str | os.PathLike):
+        raise TypeError(f'export takes a tree, such as load({str(tree)!r}, arrays="lazy").')
     if to not in get_args(Format):
         raise ValueError(f'to must be "safetensors", "orbax" or "jaxckpt", not {to!r}.')
     if target.name.endswith(OTHER_ENDINGS):
@@ -174,7 +176,7 @@ class Export:
         if self.format == "safetensors":
             carried = part.source.metadata if part.source.format_name == "safetensors" else {}
             return safetensors_export.write(
-                self._with_separator(leaves_in(part.named)),
+                self.written_leaves(part),
                 {**{k: v for k, v in carried.items() if isinstance(v, str)}, **self.header},
                 self._safetensors_target(),
                 self.max_file_size,
@@ -189,7 +191,10 @@ class Export:
             self._write_our_own(part, metadata, progress, note)
         return [self.target]
 
-    def _with_separator(self, leaves: Mapping[str, Any]) -> dict[str, Any]:
+    def written_leaves(self, part: Part) -> dict[str, Any]:
+        """By the names that they get."""
+        tree = part.tree if self.format == "jaxckpt" else part.named
+        leaves = leaves_in(map_leaves(tree, _as_variable) if self.nnx else tree)
         taken: dict[str, str] = {}
         for name in leaves:
             if (first := taken.setdefault(name.replace("/", self.separator), name)) != name:
@@ -253,7 +258,7 @@ class Export:
 
     def _origin(self, source: Checkpoint) -> dict[str, Any]:
         """With this, a template is matched as leniently as against the other tool's own file."""
-        if source.format_name != "jaxckpt":
+        if source.format_name != "jaxckpt" and not isinstance(source, TreeInHand):
             record = {"format": source.format_name, "path": str(source.location)}
         elif origin.is_converted(source.metadata):
             record = source.metadata[origin.ORIGIN]

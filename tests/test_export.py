@@ -82,8 +82,18 @@ def test_a_whole_run_is_converted_once(tmp_path, flags):
             assert jaxckpt.info(tmp_path / "new", step=step).metrics == {
                 "loss": abs(step - 20) + 0.5
             }
-    assert "other values" in convert(run, "--dtype=fp16", status=2)["error"]
+    for other in ("--dtype=fp16", "--rename=params=weights", "--skip=params"):
+        assert "other values" in convert(run, other, status=2)["error"]
     assert convert(run, "--dtype=fp16", "--overwrite")["output"]["written"] == [10, 20, 30]
+
+
+def test_a_sharded_conversion_leaves_another_runs_file_alone(tmp_path):
+    jaxckpt.export(tmp_path / "new/step_00000010", TREE)
+    run = make_run(tmp_path / "old")
+    cli("convert", run, tmp_path / "new", "--all_steps", "--max_file_size=1GB", status=2)
+    assert jaxckpt.load(tmp_path / "new").keys() == {"bias", "h/0/weight"}
+    with pytest.raises(TypeError, match="takes a tree"):
+        jaxckpt.export(tmp_path / "other", run)
 
 
 def test_orbaxs_manager_opens_a_converted_run(tmp_path):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import EllipsisType
 from typing import TypeAlias
 
@@ -49,6 +49,12 @@ def volume(box: Box) -> int:
 def overlap(one: Box, other: Box) -> Box | None:
     common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
     return common if all(start < stop for start, stop in common) else None
+
+
+def hull(parts: Iterable[Box]) -> Box:
+    """The smallest box that holds them all."""
+    axes = zip(*parts, strict=True)
+    return tuple((min(start for start, _ in axis), max(stop for _, stop in axis)) for axis in axes)
 
 
 def copy_overlap(target: Array, target_at: Box, source: Array, source_at: Box) -> None:

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -99,6 +100,12 @@ class Lazy(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __float__(self) -> float:
         return float(np.asarray(self))
+
+    def __index__(self) -> int:
+        return operator.index(operations.stand_in(self._array) if self.shape else np.asarray(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(np.asarray(self), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
         return f"<lazy {summary(self._array)}>"

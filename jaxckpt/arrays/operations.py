@@ -44,13 +44,15 @@ def indexed(array: LazyArray, key: tuple[Any, ...]) -> LazyArray:
         for part, size in zip(parts, array.shape, strict=True)
     )
     sliced = _derive(_Sliced, tuple(map(len, picks)), [array], inner=array, picks=picks)
-    return reshaped(sliced, shape)
+    is_whole = not picks or picks[-1] == range(array.shape[-1])
+    return reshaped(sliced if is_whole else _no_keys(sliced), shape)
 
 
 def transposed(array: LazyArray, axes: Sequence[int] | None) -> LazyArray:
     shape, count = stand_in(array).transpose(axes).shape, len(array.shape)
     order = tuple(range(count))[::-1] if axes is None else tuple(axis % count for axis in axes)
-    return _derive(_Transposed, shape, [array], inner=array, axes=order)
+    result = _derive(_Transposed, shape, [array], inner=array, axes=order)
+    return result if order[-1:] == (count - 1,) else _no_keys(result)
 
 
 def reshaped(array: LazyArray, shape: Any) -> LazyArray:
@@ -125,6 +127,10 @@ def _derive(
     return kind(shape, first.dtype, was, False, impl, largest_whole=largest_whole(inputs), **fields)
 
 
+def _no_keys(array: LazyArray) -> LazyArray:
+    return dataclasses.replace(array, key_impl=None)
+
+
 def _axis(axis: int, count: int) -> int:
     if not -count <= operator.index(axis) < count:
         raise np.exceptions.AxisError(axis, count)
@@ -183,7 +189,7 @@ class _Reshaped(_Rearranged):
 
         def take(values: Array) -> Array:
             starts: Any = (*(at for _, at in flat), ...)
-            rest = values.reshape([size for size, _ in flat])[starts]
+            rest: Array = values.reshape([size for size, _ in flat])[starts]
             steps = [rest.strides[group] * step for group, step in strides]
             # As bytes: `as_strided` does not know bfloat16 and its like.
             raw = rest.view(np.dtype((np.void, rest.itemsize)))

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 from typing import Any
 
 from jaxckpt.arrays.lazy import LazyArray, Request
@@ -16,6 +17,8 @@ from jaxckpt.interop import orbax_export
 from jaxckpt.run.finding import open_choice, open_exactly
 from jaxckpt.text import counted
 from jaxckpt.transforms.select import leaves_in
+
+_SHARD = re.compile(r"-of-\d+\.safetensors$")
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -53,19 +56,27 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def _is_done(job: Export, checkpoint: Checkpoint) -> bool:
-    """By the values: a step of the same number may be another run's, or of other options."""
+    """By the arrays: a step of the same number may be another run's, or of other options."""
     existing = job.would_replace()
-    is_set = job.max_file_size is not None
-    if existing is None or (is_set and not existing.name.endswith(".index.json")):
+    if existing is None or _SHARD.search(existing.name):  # The index would come last.
         return False
     with open_exactly(existing, None) as done:
-        if _digests(job.part_of(checkpoint).named) <= _digests(done.tree):
-            return True
+        wanted, found = (
+            _arrays(job.written_leaves(job.part_of(checkpoint))),
+            _arrays(leaves_in(done.tree)),
+        )
+    # Python's numbers may have become arrays.
+    if wanted == {name: each for name, each in found.items() if name in wanted or each[0]}:
+        return True
     raise ConflictError(
-        f"{job.target} already exists, with other values. To replace it, pass --overwrite."
+        f"{job.target} already exists, with other values or names. To replace it, pass --overwrite."
     )
 
 
-def _digests(tree: Any) -> set[tuple[str, ...]]:
-    arrays = [each for each in leaves_in(tree).values() if isinstance(each, LazyArray)]
-    return set(map(tuple, checksums_of([Request(each) for each in arrays if each.nbytes])))
+def _arrays(leaves: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+    arrays = {name: e for name, e in leaves.items() if isinstance(e, LazyArray) and e.nbytes}
+    digests = checksums_of([Request(each) for each in arrays.values()])
+    return {
+        name: (each.shape, each.dtype, digest)
+        for (name, each), digest in zip(arrays.items(), digests, strict=True)
+    }

@@ -1,5 +1,6 @@
 """Arrays whose bytes lie in a file as they do in memory, so that a part can be read alone."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -30,31 +31,51 @@ class _SpanArray(ParsedArray):
     span: Span
 
     def read_cost(self, wanted: Iterable[Box]) -> int:
-        return sum(boxes.volume(self._widened(box)[0]) for box in wanted) * self.dtype.itemsize
+        wanted = list(wanted)
+        return min(self._cost(wanted), self._cost([boxes.hull(wanted)])) if wanted else 0
 
     def read_many(self, requests: Sequence[Any], memory: int | None) -> Arrivals:
-        def read_one(number: int) -> tuple[int, Array]:
-            array, box = requests[number]
-            with array.explaining():
-                return number, array._read(box or whole(array.shape))
-
-        yield from as_finished(
-            read_one, range(len(requests)), threads_within(memory, _LARGEST_READ)
-        )
-
-    def _read(self, box: Box) -> Array:
-        values = new_array(box_shape(box), self.dtype)
-        for run in self._runs(box) if values.size else ():
-            first = sum(at * math.prod(self.shape[n + 1 :]) for n, (at, _) in enumerate(run))
-            size = self.dtype.itemsize
-            span = self.span.part(first * size, boxes.volume(run) * size)
-            if boxes.overlap(run, box) == run:
-                span.source.read_into(span.offset, as_bytes(values[box_index(run, box)]))
+        boxes_of: dict[_SpanArray, dict[int, Box]] = {}
+        for number, (array, box) in enumerate(requests):
+            boxes_of.setdefault(array, {})[number] = box or whole(array.shape)
+        tasks: list[tuple[_SpanArray, dict[int, Box]]] = []
+        for array, wanted in boxes_of.items():
+            # Columns lie in the same rows, which are then read once for all of them.
+            if array._cost([boxes.hull(wanted.values())]) < array._cost(wanted.values()):
+                tasks.append((array, wanted))
             else:
-                boxes.copy_overlap(
-                    values, box, as_array(span.read(), self.dtype, box_shape(run)), run
-                )
-        return values
+                tasks += [(array, {number: box}) for number, box in wanted.items()]
+
+        def do(task: tuple[_SpanArray, dict[int, Box]]) -> list[tuple[int, Array]]:
+            array, wanted = task
+            with array.explaining():
+                return list(zip(wanted, array._read(list(wanted.values())), strict=True))
+
+        threads = threads_within(memory, _LARGEST_READ)
+        with contextlib.closing(as_finished(do, tasks, threads)) as finished:
+            for results in finished:
+                yield from results
+
+    def _cost(self, wanted: Iterable[Box]) -> int:
+        return sum(boxes.volume(self._widened(box)[0]) for box in wanted) * self.dtype.itemsize
+
+    def _read(self, wanted: list[Box]) -> list[Array]:
+        results, size = (
+            [new_array(box_shape(box), self.dtype) for box in wanted],
+            self.dtype.itemsize,
+        )
+        hull = boxes.hull(wanted)
+        is_direct = [self._widened(hull)[0]] == wanted
+        for run in self._runs(hull, is_direct) if boxes.volume(hull) else ():
+            first = sum(at * math.prod(self.shape[n + 1 :]) for n, (at, _) in enumerate(run))
+            span = self.span.part(first * size, boxes.volume(run) * size)
+            if is_direct:
+                span.source.read_into(span.offset, as_bytes(results[0][box_index(run, hull)]))
+                continue
+            values = as_array(span.read(), self.dtype, box_shape(run))
+            for result, box in zip(results, wanted, strict=True):
+                boxes.copy_overlap(result, box, values, run)
+        return results
 
     def _widened(self, box: Box) -> tuple[Box, int]:
         """With whole rows where they are short, and the number of axes before those rows'."""
@@ -67,10 +88,10 @@ class _SpanArray(ParsedArray):
                 return (*box[: axis + 1], *row), axis
         return box, 0
 
-    def _runs(self, box: Box) -> Iterator[Box]:
+    def _runs(self, box: Box, is_direct: bool) -> Iterator[Box]:
         """Boxes that each lie in one piece in the file."""
         wide, outer = self._widened(box)
         for index in itertools.product(*itertools.starmap(range, wide[:outer])):
             run = (*((at, at + 1) for at in index), *wide[outer:])
-            most = boxes.volume(run) if wide == box else _LARGEST_READ // self.dtype.itemsize
+            most = boxes.volume(run) if is_direct else _LARGEST_READ // self.dtype.itemsize
             yield from boxes.split(run, max(1, most))

@@ -9,7 +9,7 @@ from jaxckpt.cluster import Cluster
 from jaxckpt.errors import CheckpointError
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.restoring.echoes import Echoes
-from jaxckpt.restoring.migrating import fitted
+from jaxckpt.restoring.migrating import blaming_only, fitted
 from jaxckpt.restoring.options import LoadOptions, Remedies, Restored
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.relay import Relay
@@ -60,7 +60,8 @@ def restore_together(
             results = []
 
             def work() -> None:
-                results.append(stage())
+                with blaming_only(location) if remedies.migrate else contextlib.nullcontext():
+                    results.append(stage())
                 if relay:
                     relay.serve_others()
 

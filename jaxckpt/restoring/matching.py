@@ -157,7 +157,21 @@ class Matcher:
     def _unloaded(self, node: Node) -> Any:
         if node.value is SLOT or node.value is None:
             return None
-        return Recipe(lambda _: self.unloaded.value_of(node), [])
+        # All hosts must call `init`, or none.
+        if self._per_host_depth or not leaves_of(node):
+            return node.value
+        self.unloaded.add(node)
+
+        def fill(_: list[Any]) -> Any:
+            value = self.unloaded.value_of(node)
+            if isinstance(node, Leaf) or value is node.value:
+                return value
+            holder = node.level.holder  # The program goes on with the template's object.
+            assert holder is not None
+            self.updates.append(Update(node.name, node.value, holder, holder.get(value)))
+            return node.value
+
+        return Recipe(fill, [])
 
     def _load(self, name: str, array: LazyArray, target: Target) -> Any:
         if self._options.arrays == "host" and target.kind != "scalar":

@@ -1,18 +1,26 @@
 """Resumes a run whose state has changed since the step was saved."""
 
-import dataclasses
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+
 from jaxckpt.arrays.facade import Lazy
+from jaxckpt.arrays.kinds import describe
 from jaxckpt.arrays.lazy import LazyArray
-from jaxckpt.errors import CheckpointError, MismatchError
+from jaxckpt.errors import CorruptError, MismatchError, StepChangedError
 from jaxckpt.format.checkpoint import Checkpoint, Reworked
 from jaxckpt.restoring.options import LoadOptions, Remedies
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.restore import Restore
-from jaxckpt.tree.flatten import map_leaves
+from jaxckpt.storage import Location
+from jaxckpt.text import listing
+from jaxckpt.transforms.rename import renamed
+from jaxckpt.tree.flatten import Flat, map_leaves
+from jaxckpt.tree.patterns import Subtrees, root_of
+from jaxckpt.tree.stored import Opaque
 
 logger = logging.getLogger("jaxckpt")
 
@@ -31,7 +39,7 @@ def fitted(
             raise
     else:
         if remedies.is_resuming and like is not None and (options.skip or options.rename):
-            _warn_if_needless(checkpoint, like, options)
+            _warn_of_lost_values(checkpoint, like, options)
         return restore
     logger.info("%s does not fit the template, so it goes through migrate.", checkpoint.location)
     tree = map_leaves(checkpoint.tree, lambda _, v: Lazy(v) if isinstance(v, LazyArray) else v)
@@ -44,15 +52,41 @@ def fitted(
         raise MismatchError(f"Even after migrate, {error}") from None
 
 
-def _warn_if_needless(checkpoint: Checkpoint, like: Any, options: LoadOptions) -> None:
-    plain = dataclasses.replace(options, skip=(), rename=None, strict=True)
+@contextlib.contextmanager
+def blaming_only(step: Location) -> Iterator[None]:
+    """`migrate` may read other checkpoints, whose damage must not set this step aside."""
     try:
-        Restore(checkpoint, like, plain, Loads())
-    except CheckpointError:
-        return
-    logger.warning(
-        "%s fits the template as it is, so %s throws trained values away, and will at every start. "
-        "To change a state once, pass migrate=... instead.",
-        checkpoint.location,
-        f"skip={options.skip!r}" if options.skip else "rename",
+        yield
+    except (CorruptError, StepChangedError) as error:
+        if str(step) in str(error) or hasattr(error, "known_to_all_hosts"):
+            raise
+        raise MismatchError(f"What migrate takes from elsewhere cannot be read. {error}") from error
+
+
+def _warn_of_lost_values(checkpoint: Checkpoint, like: Any, options: LoadOptions) -> None:
+    root = root_of(options.only)
+    skipped = Subtrees("skip", options.skip or (), root)
+    stored, moved = (
+        {leaf.name: leaf.value for leaf in Flat(tree).leaves}
+        for tree in (checkpoint.tree, renamed(checkpoint.tree, options.rename))
     )
+    if lost := [
+        leaf.name
+        for leaf in Flat(like, root).leaves
+        if _would_fit(stored.get(leaf.name), leaf.value)
+        and (leaf.name in skipped or moved.get(leaf.name) is not stored[leaf.name])
+    ]:
+        logger.warning(
+            "skip or rename throws away trained values of %s that fit the template, and will at "
+            "every start: %s. To change a state once, pass migrate=... instead.",
+            *(checkpoint.location, listing(lost)),
+        )
+
+
+def _would_fit(stored: Any, template: Any) -> bool:
+    if isinstance(stored, LazyArray) and (wanted := describe(template)):
+        return stored.shape == wanted.shape or wanted.shape == (
+            jax.local_device_count(),
+            *stored.shape,
+        )
+    return stored is not None and not isinstance(stored, Opaque)

@@ -73,6 +73,7 @@ class Restore:
         return self._matcher.updates
 
     def read(self) -> None:
+        self._matcher.unloaded.take_from_init()
         with collection_paused():
             self._loads.read()
 

@@ -141,6 +141,7 @@ def pair(tmp_path):
         lambda x: x.reshape(4, 3, order="F"),
         lambda x: pickle.loads(pickle.dumps(x)),
         lambda x: float(x[1, 2]),
+        lambda x: f"{x[1, 2]:.2f}" * x[0, 2].astype(int).__index__(),
     ],
 )
 def test_all_else_reads_first(pair, function):

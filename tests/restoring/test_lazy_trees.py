@@ -68,6 +68,18 @@ def test_a_part_costs_that_part(tmp_path, form):
             assert 0 < sum(sizes) <= layers * stack[0].nbytes
 
 
+@pytest.mark.parametrize("form", ["folder", "safetensors"])
+def test_columns_are_read_together(tmp_path, form):
+    values = np.random.default_rng(0).random((1024, 512), "f4")
+    WRITERS[form](tmp_path / "a", {"w": values})
+    columns = jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.P(None, "x"))
+    like = {"w": jax.ShapeDtypeStruct(values.shape, "f4", sharding=columns)}
+    with counting_reads() as sizes:
+        assert bits(jaxckpt.load(tmp_path / "a", like)["w"]) == bits(values)
+        assert bits(np.asarray(lazily(tmp_path / "a")["w"].T[::2])) == bits(values.T[::2])
+    assert sum(sizes) < 2.1 * values.nbytes
+
+
 def test_only_the_blocks_that_are_read_are_checked(tmp_path):
     jaxckpt.save(tmp_path / "a", np.ones((64, 1 << 14), "f4"))
     flip_bit(array_file(tmp_path / "a"))
@@ -156,6 +168,7 @@ def test_stacked_keys_stay_keys(tmp_path):
     jaxckpt.save(tmp_path / "a", list(keys))
     stacked = np.stack(lazily(tmp_path / "a"))
     assert_same(jaxckpt.load([stacked, stacked[1]]), [keys, keys[1]])
+    assert all(jaxckpt.load(each).dtype == "u4" for each in (stacked[:2].T, stacked[:, ::-1]))
 
 
 def test_options_that_do_not_go_with_lazy_arrays_are_refused(tmp_path):

@@ -61,6 +61,31 @@ def test_a_migration_falls_back_past_damage(tmp_path):
     assert (step, state["embedding"].sum()) == (1, 8)
 
 
+@pytest.mark.parametrize("remedy", ["migrate", "init"])
+def test_damage_in_another_checkpoint_does_not_cost_the_run_a_step(tmp_path, remedy):
+    ckpt, other = saved(tmp_path / "run", state_with(6), state_with(4)), tmp_path / "other"
+    jaxckpt.save(other, {"embedding": jnp.ones((6, 2))})
+    flip_bit(array_file(other))
+    options = {
+        "migrate": {"migrate": lambda tree: tree | jaxckpt.load(other, arrays="lazy")},
+        "init": {"init": lambda: jaxckpt.load(other), "skip": "embedding"},
+    }
+    with pytest.raises(MismatchError, match=f"{remedy}.*other.* is damaged"):
+        ckpt.resume(state_with(6), **options[remedy])
+    assert ckpt.steps() == [1, 2]
+
+
+def test_live_objects_stay_the_templates_own(tmp_path):
+    def init(seed=1):
+        return {"dropout": nnx.Dropout(0.1), "random": np.random.default_rng(seed), "n": 1}
+
+    ckpt, like = saved(tmp_path, init(2)), init(3)
+    ckpt.resume(like, init=mock.Mock(side_effect=AssertionError))
+    state, _ = ckpt.resume(like, init=init, skip="random")
+    assert state["dropout"] is like["dropout"] and state["random"] is like["random"]
+    assert like["random"].random() == init()["random"].random()
+
+
 def test_a_mismatch_of_shapes_advises_what_helps(tmp_path):
     with pytest.raises(MismatchError, match=r"skip=.*migrate=") as raised:
         saved(tmp_path, state_with(4)).resume(state_with(6))
@@ -72,6 +97,8 @@ def test_a_mismatch_of_shapes_advises_what_helps(tmp_path):
     [
         (6, {"skip": "embedding"}, False),
         (4, {"skip": "embedding"}, True),
+        (6, {"skip": ["embedding", "head"]}, True),
+        (4, {"rename": lambda name: name}, False),
         (4, {"rename": {"a": "b", "b": "a"}}, True),
     ],
 )
