@@ -229,6 +229,7 @@ def on_hosts_with_large_values(host, folder):
             file.unlink()
 
 
+@pytest.mark.ci
 def test_a_per_host_value_costs_each_host_about_its_own_size(tmp_path):
     run_pod(2, on_hosts_with_large_values, tmp_path)
     assert max(os.path.getsize(file) for file in tmp_path.rglob("*.json")) < 2000

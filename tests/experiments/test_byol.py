@@ -72,7 +72,7 @@ def test_a_killed_trainer_resumes_exactly_while_an_evaluator_follows_it(tmp_path
     assert jaxckpt.load(killed / "best", step="best").keys() == {"online", "target", "opt_state"}
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_the_probe_clearly_beats_the_untrained_encoder():
     byol = experiment(max_steps=300, width=16)
     state, decays = byol.init(), []

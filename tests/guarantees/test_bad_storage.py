@@ -277,6 +277,7 @@ def test_an_upload_that_s3_found_idle_is_sent_again(proxy, bucket, size):
 
 def test_a_part_is_tried_for_as_long_as_any_request(proxy, bucket, monkeypatch):
     monkeypatch.setattr(bucket_client, "FIRST_PAUSE_SECS", 0.0001)
+    monkeypatch.setattr(bucket_client, "_LONGEST_PAUSE_SECS", 0.01)
     proxy.fault = lambda request: 503 if request.is_part and proxy.faults < 50 else None
     data = bytes(buckets.PART_SIZE + 1)
     locate(f"{bucket}/file").write(iter([data]), len(data))

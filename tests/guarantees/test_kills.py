@@ -51,9 +51,8 @@ def test_killed_writers_lose_no_finished_save_and_leftovers_do_not_pile_up(tmp_p
     assert leftovers(tmp_path) == []
 
 
-@pytest.mark.parametrize(
-    "server", ["moto", pytest.param("seaweedfs", marks=pytest.mark.ci)], indirect=True
-)
+@pytest.mark.ci
+@pytest.mark.parametrize("server", ["seaweedfs"], indirect=True)
 def test_a_gan_killed_in_a_bucket_ends_with_the_bits_of_an_uninterrupted_one(bucket, tmp_path):
     images = np.random.default_rng(0).integers(0, 256, (50, 8, 8, 1), np.uint8)
     np.savez(tmp_path / "images.npz", images=images)

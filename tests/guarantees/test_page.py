@@ -8,7 +8,7 @@ PAGE = (HERE.parents[1] / "docs" / "guarantees.md").read_text()
 
 
 def test_every_test_that_the_page_names_exists():
-    source = "".join(file.read_text() for file in HERE.glob("test_*.py"))
+    source = "".join(file.read_text() for file in HERE.parent.rglob("test_*.py"))
     named = set(re.findall(r"`(test_\w+)`", PAGE))
     assert named and named - set(re.findall(r"def (test_\w+)", source)) == set()
 
