@@ -12,6 +12,7 @@ from jaxckpt.storage.local import LocalLocation
 
 class Writes:
     def __init__(self):
+        self.is_spared = lambda: False
         self._failures = []
         self._secs = 0
         self._is_open = threading.Event()
@@ -45,7 +46,7 @@ class Writes:
         if files[0].name.startswith("arrays-"):
             self.has_begun.set()
             self._is_open.wait(120)
-            if self._failures:
+            if self._failures and not self.is_spared():
                 raise StorageError(f"Cannot write {folder}: {os.strerror(self._failures.pop())}.")
             for _ in range(round(self._secs * 10)):
                 time.sleep(0.1)

@@ -58,6 +58,8 @@ def train(args, loader, writes):
     state["data"] = jaxckpt.PerHost(loader)
     luck, saves = random.Random(f"{args.faults} {args.process_id}"), 0
     with jaxckpt.Checkpointer(args.folder, every_secs=0.1, max_failed_saves=2) as ckpt:
+        # A last save that fails would end the job with another status. No collective may ask here.
+        writes.is_spared = lambda: ckpt._ending.signal
         state, step = ckpt.resume(state)
         print(f"resumed {step}.", flush=True)
         while step < args.max_steps:
@@ -68,8 +70,7 @@ def train(args, loader, writes):
             loss.block_until_ready()
             if args.faults and ckpt.due(step):
                 saves += 1
-                # A last save that fails would end the job with another status.
-                may_fail = not ckpt.preempted() and saves % 3 and args.process_id == args.faults % 2
+                may_fail = saves % 3 and args.process_id == args.faults % 2
                 writes.fail_next(int(bool(may_fail) and (saves == 1 or luck.random() < 0.5)))
                 writes.stretch(luck.choice([0, 0, 0.3]))
             ckpt.maybe_save(step, state, metrics={"loss": loss})

@@ -81,7 +81,8 @@ def test_every_request_survives_a_failure(proxy, bucket, fault, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["lose", "halve"])
-def test_an_upload_whose_last_reply_is_lost_has_worked(proxy, bucket, fault):
+def test_an_upload_whose_last_reply_is_lost_has_worked(proxy, bucket, fault, monkeypatch):
+    monkeypatch.setattr(bucket_client, "PATIENCE_SECS", 10)  # SeaweedFS fails a second end too.
     proxy.fail_first_tries(fault, when=lambda request: request.ends_upload)
     data = noise(LARGE)
     locate(f"{bucket}/file").write([data], LARGE)
