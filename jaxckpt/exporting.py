@@ -185,7 +185,7 @@ class Export:
                 replace=self.overwrite,
             )
         if self.format == "orbax":
-            tree = map_leaves(part.named, _as_variable) if self.nnx else part.named
+            tree = self._written_tree(part)
             orbax_export.write(part.source.format_name, tree, self.target, progress, note)
         else:
             self._write_our_own(part, metadata, progress, note)
@@ -193,8 +193,7 @@ class Export:
 
     def written_leaves(self, part: Part) -> dict[str, Any]:
         """By the names that they get."""
-        tree = part.tree if self.format == "jaxckpt" else part.named
-        leaves = leaves_in(map_leaves(tree, _as_variable) if self.nnx else tree)
+        leaves = leaves_in(self._written_tree(part))
         taken: dict[str, str] = {}
         for name in leaves:
             if (first := taken.setdefault(name.replace("/", self.separator), name)) != name:
@@ -203,6 +202,10 @@ class Export:
                     "would have one name."
                 )
         return {new: leaves[old] for new, old in taken.items()}
+
+    def _written_tree(self, part: Part) -> Any:
+        tree = part.tree if self.format == "jaxckpt" else part.named
+        return map_leaves(tree, _as_variable) if self.nnx else tree
 
     def _write_our_own(
         self,

@@ -37,7 +37,10 @@ class StepSummary(NamedTuple):
 
 def healthiest(saved: Iterable[StepSummary]) -> StepSummary | None:
     """The newest healthy step. In a run that always had some symptom, the newest with fewest."""
-    return min(saved, key=lambda each: (len(each.symptoms), -each.step), default=None)
+    newest_first = sorted(saved, key=lambda each: each.step, reverse=True)
+    # Every save asks, and seldom has to look past the newest of the run's steps.
+    healthy = next((each for each in newest_first if not each.symptoms), None)
+    return healthy or min(newest_first, key=lambda each: len(each.symptoms), default=None)
 
 
 def check_count(name: str, value: Any, least: int) -> None:

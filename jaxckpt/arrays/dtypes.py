@@ -45,11 +45,15 @@ def is_packed(dtype: np.dtype[Any]) -> bool:
     return is_small(dtype) and jax.dtypes.itemsize_bits(dtype) < 8
 
 
+def is_real_float(dtype: np.dtype[Any]) -> bool:
+    return is_float(dtype) and dtype.kind != "c"
+
+
 def float_dtype(given: Any) -> np.dtype[Any]:
     """From a dtype, its name, or a short one such as "bf16". It raises for all but real floats."""
     name = given.lower() if isinstance(given, str) else np.dtype(given).name
     dtype = dtype_named(_SHORT_NAMES.get(name, name))
-    if dtype is None or not is_float(dtype) or dtype.kind == "c":
+    if dtype is None or not is_real_float(dtype):
         raise ValueError(
             f"{given!r} is not a floating-point dtype such as bfloat16, float16 or float32"
         )

@@ -136,13 +136,13 @@ class Lazy(np.lib.mixins.NDArrayOperatorsMixin):
         if ufunc not in _ARITHMETIC or method != "__call__" or options:
             return getattr(ufunc, method)(*_read(values), **_read(options))
         # Python's numbers stay as they are, so that they do not widen the dtype.
-        numbers = [each if type(each) in (bool, int, float, complex) else None for each in values]
+        scalars = [each if type(each) in (bool, int, float, complex) else None for each in values]
 
         def function(*arrays: Array) -> Any:
             rest = iter(arrays)
-            return ufunc(*(next(rest) if each is None else each for each in numbers))
+            return ufunc(*(next(rest) if each is None else each for each in scalars))
 
-        arrays = [_lazy(each) for each, n in zip(values, numbers, strict=True) if n is None]
+        arrays = [_lazy(each) for each, n in zip(values, scalars, strict=True) if n is None]
         return Lazy(operations.applied(function, *arrays))
 
     def __array_function__(self, function: Any, _: Any, values: Any, options: Any) -> Any:

@@ -4,12 +4,12 @@ import argparse
 import math
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 from jaxckpt.cli.terminal import UsageError, note
 from jaxckpt.run.choosing import Step
 from jaxckpt.storage import Location, locate
-from jaxckpt.text import parse_size
 
 
 def flag(parser: argparse.ArgumentParser, name: str, **options: Any) -> None:
@@ -99,8 +99,13 @@ def _number(text: str, most: float, expected: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not {expected}")
 
 
-def size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def parsed_by(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse would put its own words in place of the `ValueError`'s."""
+
+    def parsed(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parsed

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import re
 from typing import Any
 
 from jaxckpt.arrays.lazy import LazyArray, Request
@@ -14,11 +13,10 @@ from jaxckpt.format import names
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.format.checksums import checksums_of
 from jaxckpt.interop import orbax_export
+from jaxckpt.interop.layouts import SHARD
 from jaxckpt.run.finding import open_choice, open_exactly
 from jaxckpt.text import counted
 from jaxckpt.transforms.select import leaves_in
-
-_SHARD = re.compile(r"-of-\d+\.safetensors$")
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -58,7 +56,7 @@ def run(args: argparse.Namespace) -> Report:
 def _is_done(job: Export, checkpoint: Checkpoint) -> bool:
     """By the arrays: a step of the same number may be another run's, or of other options."""
     existing = job.would_replace()
-    if existing is None or _SHARD.search(existing.name):  # The index would come last.
+    if existing is None or SHARD.fullmatch(existing.name):  # The index would come last.
         return False
     with open_exactly(existing, None) as done:
         wanted, found = (

@@ -4,14 +4,13 @@ import argparse
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxckpt.arrays.dtypes import float_dtype
 from jaxckpt.cli import arguments
 from jaxckpt.cli.terminal import Report, UsageError, already_exists, note, progress
 from jaxckpt.exporting import OTHER_ENDINGS, Export
 from jaxckpt.format.checkpoint import Checkpoint
-from jaxckpt.text import counted, size_text
+from jaxckpt.text import counted, parse_size, size_text
 from jaxckpt.transforms.select import leaves_in
 
 
@@ -36,12 +35,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="move a subtree, before --only and --skip apply (may be repeated)",
     )
     arguments.flag(
-        parser, "dtype", type=_dtype, help="for the floating-point arrays, such as bfloat16"
+        parser,
+        "dtype",
+        type=arguments.parsed_by(float_dtype),
+        help="for the floating-point arrays, such as bfloat16",
     )
     arguments.flag(
         parser,
         "max_file_size",
-        type=arguments.size,
+        type=arguments.parsed_by(parse_size),
         metavar="SIZE",
         help="write a sharded safetensors set with its index, such as 5GB",
     )
@@ -79,13 +81,6 @@ def _entry(text: str) -> tuple[str, str]:
     if not (key and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form KEY=TEXT")
     return key, value
-
-
-def _dtype(text: str) -> np.dtype[Any]:
-    try:
-        return float_dtype(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def from_flags(args: argparse.Namespace, destination: str) -> Export:

@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> Report:
     folder = arguments.place(args, args.directory)
     if not listing.step_entries(folder):
         sources.own_steps(folder)
-    plan, in_flight = _plan(folder, args)
+    plan, in_flight, pinned_aside = _plan(folder, args)
     if any(waste.reason != "unfinished" for waste in plan):
         _check_newest(folder)
     sizes = [_size(folder, waste) for waste in plan]
@@ -92,8 +92,9 @@ def run(args: argparse.Namespace) -> Report:
         )
     else:
         lines.append(f"Nothing to delete in {folder}.")
-    if pinned := _pinned_but_set_aside(folder):
-        lines.append(f"Set aside, but kept until `jaxckpt unpin`: step {pinned}.")
+    if pinned_aside:
+        steps = ", ".join(map(str, pinned_aside))
+        lines.append(f"Set aside, but kept until `jaxckpt unpin`: step {steps}.")
     if in_flight:
         lines.append(
             f"A job may be writing step {', '.join(map(str, in_flight))}. If none is running, "
@@ -111,13 +112,6 @@ def run(args: argparse.Namespace) -> Report:
         "done": done,
     }
     return Report(data, lines)
-
-
-def _pinned_but_set_aside(run: Location) -> str:
-    steps = list(listing.step_entries(run))
-    marks = [listing.step_location(run, step) / names.PIN_OF_SET_ASIDE for step in steps]
-    sizes = run_all(lambda mark: mark.size(), marks, run.requests_at_once)
-    return ", ".join(str(s) for s, size in zip(steps, sizes, strict=True) if size is not None)
 
 
 def _size(run: Location, waste: _Waste) -> int:
@@ -141,15 +135,18 @@ def _check_newest(run: Location) -> None:
         ) from error
 
 
-def _plan(run: Location, args: argparse.Namespace) -> tuple[list[_Waste], list[int]]:
-    """Also returns the steps whose unfinished files may be those of a save in flight."""
+def _plan(run: Location, args: argparse.Namespace) -> tuple[list[_Waste], list[int], list[int]]:
+    """Also returns the steps that may be a save in flight, and those set aside with a pin."""
     newest = listing.newest_step(run)
     plan, in_flight, finished, pinned = [], [], {}, set()
+    pinned_aside = []
     folders = listing.step_entries(run)
     for step, entry in folders.items():
         folder = listing.step_location(run, step)
         # Listed before the manifest is read: a save that ends in between is then seen as finished.
         entries = sorted(folder.entries())
+        if any(each.name == names.PIN_OF_SET_ASIDE for each in entries):
+            pinned_aside.append(step)
         manifest: Manifest | None = None
         try:
             manifest = finished[step] = listing.manifest_of(run, step)
@@ -181,7 +178,7 @@ def _plan(run: Location, args: argparse.Namespace) -> tuple[list[_Waste], list[i
             plan.append(
                 _Waste(step, "not kept", tuple(each for each in entries if each.name in needed))
             )
-    return sorted(plan), in_flight
+    return sorted(plan), in_flight, pinned_aside
 
 
 def _tokens_in(folder: Location, manifests: list[Entry]) -> set[str]:

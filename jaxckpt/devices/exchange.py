@@ -34,7 +34,7 @@ class Detour(NamedTuple):
         """Where the values come from. The padding gets what follows, or lies outside the array."""
         start, stop = placed[self.axis]
         shift = start // (self.length + self.padding) * self.padding
-        return (*placed[: self.axis], (start - shift, stop - shift), *placed[self.axis + 1 :])
+        return boxes.along(placed, self.axis, start - shift, stop - shift)
 
 
 def detour_for(array: LazyArray, sharding: Any) -> Detour | None:

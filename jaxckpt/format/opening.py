@@ -24,7 +24,8 @@ class NativeCheckpoint(Checkpoint):
         payload_of = functools.partial(
             Payload, location, manifest.token, has_changed=has_changed, one_file=data
         )
-        with values.decoding(location if data else location / names.MANIFEST):
+        self._manifest_file = location if data else location / names.MANIFEST
+        with values.decoding(self._manifest_file):
             if manifest.version == 1:
                 contents = decode_version_1(manifest, payload_of)
             else:
@@ -40,7 +41,6 @@ class NativeCheckpoint(Checkpoint):
         self.object_arrays = object_arrays
         self.has_pickle = self._objects is not None
         self._has_changed = has_changed
-        self._manifest_file = location if data else location / names.MANIFEST
 
     def telltale_files(self) -> list[Location]:
         return [self._manifest_file]

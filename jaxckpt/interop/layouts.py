@@ -15,7 +15,7 @@ _MODEL_FILES = re.compile(
     r"(diffusion_)?(pytorch_model\.bin|flax_model\.msgpack)"
 )
 INDEX = re.compile(r".*\.(safetensors|bin|msgpack)\.index(\.\w+)?\.json")
-_SHARD = re.compile(r".*(model|weights|params).*-\d+-of-\d+\.(safetensors|bin|msgpack)")
+SHARD = re.compile(r".*(model|weights|params).*-\d+-of-\d+\.(safetensors|bin|msgpack)")
 
 
 class Layout(NamedTuple):
@@ -52,7 +52,7 @@ def layout_of(folder: Location, entries: Sequence[Entry]) -> Layout | None:
             return Layout("deepspeed", folder / tag, listing)
     if orbax.is_step(folder, entries):
         return Layout("orbax", folder, entries)
-    if any(_SHARD.fullmatch(name) for name in files):
+    if any(SHARD.fullmatch(name) for name in files):
         return Layout("shards without an index", folder)
     return None
 

@@ -89,7 +89,7 @@ class Matcher:
         self.matched = 0
         self.skip = Subtrees("skip", options.skip or (), root)
         self.replicated = Subtrees("replicated", options.replicated, root)
-        self.loads = loads
+        self._loads = loads
         self._loan = Loan(checkpoint) if options.arrays == "lazy" else None
         self._options = options
         self._saving_hosts = checkpoint.hosts
@@ -176,7 +176,7 @@ class Matcher:
     def _load(self, name: str, array: LazyArray, target: Target) -> Any:
         if self._options.arrays == "host" and target.kind != "scalar":
             target = Target("numpy", target.dtype, target.copies)
-        return self.loads.add(name, array, target)
+        return self._loads.add(name, array, target)
 
     def _pair(self, leaf: Leaf, value: Any) -> Any:
         name, template = leaf.name, leaf.value

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxckpt.arrays.boxes import Box, box_index, box_shape, whole
-from jaxckpt.arrays.dtypes import in_native_order, is_float
+from jaxckpt.arrays.dtypes import in_native_order, is_float, is_real_float
 from jaxckpt.arrays.lazy import Arrivals, LazyArray, Request, read
 from jaxckpt.arrays.streaming import BATCH_SIZE, batches, in_parts
 from jaxckpt.buffers import Array, new_array
@@ -65,7 +65,7 @@ def with_floats_as(tree: Any, dtype: np.dtype[Any] | None) -> Any:
     def converted(name: str, leaf: Any) -> Any:
         if not isinstance(leaf, LazyArray):
             return leaf
-        is_real = is_float(leaf.dtype) and leaf.dtype.kind != "c"
+        is_real = is_real_float(leaf.dtype)
         return cast(
             leaf, in_native_order(dtype if dtype is not None and is_real else leaf.dtype), name
         )
