@@ -33,6 +33,7 @@ from jaxckpt.storage import Location, Path, StorageName, locate
 from jaxckpt.text import size_text
 from jaxckpt.tree import holders
 from jaxckpt.tree.patterns import Replicated, root_of
+from jaxckpt.tree.per_host import OnResize
 
 logger = logging.getLogger("jaxckpt")
 
@@ -155,6 +156,7 @@ class Checkpointer:
         *,
         init: Callable[[], Any] | None = None,
         migrate: Callable[[Any], Any] | None = None,
+        on_resize: OnResize = None,
         step: Step = None,
         **load_options: Unpack[LoadKeywords],
     ) -> tuple[State, int]:
@@ -169,6 +171,8 @@ class Checkpointer:
                 comes from it too.
             migrate: Is called only if the step does not fit. It gets the step's tree of lazy
                 arrays, and returns one that fits.
+            on_resize: As for `PerHost`, for values that were found to differ between hosts or
+                replicas, when this job has another number of those.
             step: Another step than the newest: a number or "best". To train on from it, `rewind`.
             **load_options: As for `jaxckpt.load`: `only`, `skip`, `rename` and the others.
 
@@ -194,7 +198,7 @@ class Checkpointer:
         if not (migrate is None or callable(migrate)):
             raise TypeError(f"migrate must be a function from a tree to a tree, not {migrate!r}.")
         to_stored = migrate and (lambda tree: in_hand(migrate(tree)))
-        remedies = Remedies(init, to_stored, is_resuming=not self._read_only)
+        remedies = Remedies(init, to_stored, is_resuming=not self._read_only, on_resize=on_resize)
         restored = self._restore(like, step, load_options, remedies)
         if not self._read_only:
             # Now, and not after the first hour of training.

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxckpt.policy import Keep, StepSummary, steps_to_keep
+from jaxckpt.health import StepSummary
+from jaxckpt.policy import Keep, steps_to_keep
 
 LOSSES = {0: 9, 3: float("nan"), 9: 1, 12: 7, 14: 1, 31: None, 33: 8}
 SAVED = [

@@ -6,7 +6,8 @@ from typing import Any
 from jaxckpt.arrays.dtypes import only_describing
 from jaxckpt.cli import ls_runs, sources, step_rows
 from jaxckpt.cli.terminal import FOUND, OK, Report, note, number_text
-from jaxckpt.policy import BestRule, StepSummary, best_first
+from jaxckpt.health import StepSummary
+from jaxckpt.policy import BestRule, best_first
 from jaxckpt.run import listing
 from jaxckpt.run.choosing import ITSELF, all_choices
 from jaxckpt.storage import Location, locate

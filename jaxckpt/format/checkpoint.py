@@ -22,6 +22,8 @@ class Checkpoint:
         self.saved_at: float | None = None
         self.metrics: dict[str, float] = {}
         self.metadata: dict[str, Any] = {}
+        self.provenance: dict[str, Any] = {}
+        """As in `Manifest`."""
         self.best: BestRule | None = None
         self.identity = ""
         """Differs between two saves to the same place, where the format can tell."""
@@ -78,6 +80,7 @@ class Reworked(Checkpoint):
         super().__init__(source.location, source.format_name, tree, source.step)
         self.metrics = source.metrics
         self.metadata = source.metadata
+        self.provenance = source.provenance
         self.hosts = source.hosts
         self.is_keyed = source.is_keyed
         self.optional_names = source.optional_names

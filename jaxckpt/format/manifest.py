@@ -9,15 +9,16 @@ from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.format import names, values
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.values import count, expect
+from jaxckpt.health import StepSummary
 from jaxckpt.limits import MAX_LEAVES, MAX_MANIFEST_BYTES
-from jaxckpt.policy import BestRule, Keep, Lasting, StepSummary
+from jaxckpt.policy import BestRule, Keep, Lasting
 from jaxckpt.storage import Location
 
-VERSION = 2
+VERSION = 3
 _SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{32})",')
 _LABELS = {
     "checksum", "format", "version", "token", "follows", "step", "saved_at", "hosts", "metrics",
-    "metadata", "best", "keep", "nan_in", "keyed",
+    "metadata", "best", "keep", "nan_in", "keyed", "provenance",
 }  # fmt: skip
 
 
@@ -38,6 +39,8 @@ class Manifest:
     nan_in: str | None = None
     is_keyed: bool = False
     """No mapping whose keys could be found is stored by position."""
+    provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """How the state came from the one that the run started with, for the next `resume`."""
     contents: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The members that describe the tree and the files, as the JSON of that version."""
     payload: frozenset[str] = frozenset()
@@ -95,6 +98,8 @@ def dumps(manifest: Manifest) -> bytes:
     if manifest.version > 1:
         labels["keep"] = [[values.encode(dict(rule)), until] for rule, until in manifest.lasting]
         labels["nan_in"] = values.encode(manifest.nan_in)
+    if manifest.provenance:
+        labels["provenance"] = values.encode(manifest.provenance)
     if manifest.is_keyed:
         labels["keyed"] = True
     return values.within_limits(
@@ -135,6 +140,7 @@ def _labels(document: dict[str, Any]) -> Manifest:
         lasting=_lasting(document),
         nan_in=None if nan_in is None else expect(str, nan_in),
         is_keyed=document.get("keyed") is True,
+        provenance=expect(dict, values.decode(document.get("provenance", {}))),
     )
     if not (
         document["format"] == "jaxckpt"

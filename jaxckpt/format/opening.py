@@ -35,6 +35,7 @@ class NativeCheckpoint(Checkpoint):
         self.saved_at = manifest.saved_at
         self.metrics = manifest.metrics
         self.metadata = manifest.metadata
+        self.provenance = manifest.provenance
         self.best = manifest.best
         self.identity = manifest.token
         self.hosts = manifest.hosts

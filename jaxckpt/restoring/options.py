@@ -9,6 +9,7 @@ from typing_extensions import TypeVar
 from jaxckpt.format.checkpoint import TreeInHand
 from jaxckpt.transforms.rename import Rename
 from jaxckpt.tree.patterns import Replicated, Subtrees
+from jaxckpt.tree.per_host import OnResize
 
 Dtypes: TypeAlias = Literal["match", "template", "saved"]
 Arrays: TypeAlias = Literal["numpy", "saved", "host", "lazy"]
@@ -63,7 +64,9 @@ class Remedies(NamedTuple):
     migrate: Callable[[Any], TreeInHand] | None = None
     """From a tree as `load` gives lazily to a stored tree."""
     is_resuming: bool = False
-    """The same options will apply again at each start."""
+    """The program will train on from the result, and start again with the same options."""
+    on_resize: OnResize = None
+    """For values that differed between hosts or replicas, whose number has since changed."""
 
 
 @dataclasses.dataclass(frozen=True)

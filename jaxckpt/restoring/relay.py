@@ -71,7 +71,7 @@ class Relay(Checkpoint):
         )
         super().__init__(location, told["format"], None, None)
         self.tree, self.object_arrays, self._pickle = values.decode(told["trees"], self._decode)
-        self.metrics, self.metadata = values.decode(told["labels"])
+        self.metrics, self.metadata, self.provenance = values.decode(told["labels"])
         self.optional_names = set(told["optional_names"])
         vars(self).update({name: told[name] for name in _PLAIN_FIELDS})
 
@@ -137,7 +137,7 @@ class Relay(Checkpoint):
         return {
             "format": source.format_name,
             "trees": values.encode([source.tree, source.object_arrays, pickle], self._encode),
-            "labels": values.encode([source.metrics, source.metadata]),
+            "labels": values.encode([source.metrics, source.metadata, source.provenance]),
             "optional_names": list(source.optional_names),
             **{name: getattr(source, name) for name in _PLAIN_FIELDS},
         }

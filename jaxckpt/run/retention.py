@@ -10,7 +10,8 @@ from collections.abc import Callable
 from jaxckpt.errors import CorruptError, NotFoundError, StorageError, UnsupportedError
 from jaxckpt.format import names, pins, removal
 from jaxckpt.format.manifest import Manifest
-from jaxckpt.policy import Keep, Lasting, StepSummary, healthiest, lasting_rules, steps_to_keep
+from jaxckpt.health import StepSummary, healthiest
+from jaxckpt.policy import Keep, Lasting, lasting_rules, steps_to_keep
 from jaxckpt.run import listing
 from jaxckpt.run.leftovers import may_hold_strays
 from jaxckpt.storage import Entry, Location

@@ -77,6 +77,7 @@ def agree(
             step=step,
             saved_at=time.time(),
             is_keyed=description.is_keyed,
+            provenance=description.provenance,
             **labels,
         )
         odd_host = next((host for host, each in enumerate(outlines) if each != outlines[0]), 0)

@@ -74,6 +74,8 @@ class Description:
     """The caller's own trees: each `PerHost`'s value by name, and under None the state."""
     is_keyed: bool
     """False if some of it comes from a checkpoint that is not."""
+    provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """As in `Manifest`."""
 
     @property
     def size(self) -> int:
