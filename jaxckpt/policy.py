@@ -4,11 +4,10 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from jaxckpt.health import StepSummary, healthiest
-
-Mode: TypeAlias = Literal["min", "max"]
+from jaxckpt.metric_names import Mode, mode_of
 
 
 class BestRule(NamedTuple):
@@ -43,10 +42,11 @@ class Keep:
             clock: 3600 keeps one from each hour.
         best: This many steps with the best `metric`. NaN is never best, and the earlier wins a tie.
         metric: The metric that `best` and `load(step="best")` go by.
-        mode: "min" or "max": whether the lowest or the highest value is best.
+        mode: "min" or "max": whether the lowest or the highest value is best. It may be left out
+            for a well-known name, such as "val/loss", "fid", "accuracy" or "episode_return".
 
     Raises:
-        ValueError: A number is out of range, or `best` has no `metric`.
+        ValueError: A number is out of range, `best` has no `metric`, or `metric` needs a `mode`.
 
     Example:
         >>> import jaxckpt
@@ -63,7 +63,7 @@ class Keep:
     every_secs: float | None = None
     best: int = 0
     metric: str | None = None
-    mode: Mode = "min"
+    mode: Mode | None = None
 
     def __post_init__(self) -> None:
         if self.last is not None:
@@ -75,8 +75,9 @@ class Keep:
         check_count("Keep.best", self.best, 0)
         if (self.best or self.metric is not None) and not isinstance(self.metric, str):
             raise ValueError('Keep(best=...) needs the name of a metric, such as metric="loss".')
-        if self.mode not in ("min", "max"):
+        if self.mode not in (None, "min", "max"):
             raise ValueError(f'Keep.mode must be "min" or "max", not {self.mode!r}.')
+        best_rule(self)  # It raises if the mode cannot be told.
 
 
 class Lasting(NamedTuple):
@@ -94,13 +95,21 @@ def lasting_rules(keep: Keep, step: int, earlier: Iterable[Lasting]) -> tuple[La
         rules.append({"every_steps": int(keep.every_steps)})
     if keep.every_secs:
         rules.append({"every_secs": float(keep.every_secs)})
-    if keep.best:
-        rules.append({"best": int(keep.best), "metric": keep.metric, "mode": keep.mode})
+    if keep.best and (best := best_rule(keep)):
+        rules.append({"best": int(keep.best), **best._asdict()})
     return (*(Lasting(rule, step) for rule in rules), *_left_unset(keep, earlier))
 
 
 def best_rule(keep: Keep) -> BestRule | None:
-    return None if keep.metric is None else BestRule(keep.metric, keep.mode)
+    if keep.metric is None:
+        return None
+    mode = keep.mode or mode_of(keep.metric)
+    if mode is None:
+        raise ValueError(
+            f"Keep cannot tell from the name {keep.metric!r} whether the lowest or the highest "
+            'value is best. Pass mode="min" or mode="max".'
+        )
+    return BestRule(keep.metric, mode)
 
 
 def best_first(rule: BestRule, saved: Iterable[StepSummary]) -> list[int]:
