@@ -4,14 +4,13 @@ import functools
 import math
 import numbers
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxckpt.arrays import operations
-from jaxckpt.arrays.dtypes import is_float
 from jaxckpt.arrays.lazy import LazyArray, Request, read_all
 from jaxckpt.arrays.naming import summary
 from jaxckpt.buffers import Array
@@ -26,12 +25,23 @@ _IN_PLACE_METHODS = ("fill", "partition", "put", "resize", "setfield", "setflags
 
 
 def _augmented(ufunc: np.ufunc) -> Any:
-    """`x += y` makes a new array, as in JAX. As in NumPy, a float keeps its dtype."""
+    """`x += y` makes a new array, as in JAX, with the values that NumPy would leave in `x`.
 
-    def apply(array: "Lazy", other: Any) -> Any:
-        result = ufunc(array, other)
-        stays_float = is_float(array.dtype) and is_float(result.dtype)
-        return result.astype(array.dtype) if stays_float else result
+    So it keeps the dtype and shape of `x`, and refuses what NumPy refuses, such as `ints /= 2`.
+    """
+
+    def in_place(target: Array, other: Any) -> Any:
+        return ufunc(target, other, out=np.empty(np.shape(target), target.dtype))
+
+    def apply(array: "Lazy", other: Any) -> "Lazy":
+        if array._array.kind == "scalar":  # NumPy's scalars have no in-place operators.
+            return _elementwise(ufunc, (array, other), array._heritage)
+        result = _elementwise(in_place, (array, other), array._heritage)
+        if result.shape != array.shape:
+            raise ValueError(
+                f"An in-place operator cannot broadcast the shape {array.shape} to {result.shape}."
+            )
+        return result
 
     return apply
 
@@ -98,6 +108,11 @@ class Lazy(np.lib.mixins.NDArrayOperatorsMixin):
     __iadd__, __isub__, __imul__ = map(_augmented, (np.add, np.subtract, np.multiply))
     __itruediv__, __ifloordiv__ = map(_augmented, (np.true_divide, np.floor_divide))
     __imod__, __ipow__ = map(_augmented, (np.remainder, np.power))
+    __iand__, __ior__, __ixor__ = map(_augmented, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
+    __ilshift__, __irshift__ = map(_augmented, (np.left_shift, np.right_shift))
+
+    def __imatmul__(self, other: Any) -> Any:
+        return operator.imatmul(np.array(self), _read(other))
 
     def __len__(self) -> int:
         return len(operations.empty_twin(self._array))
@@ -150,15 +165,7 @@ class Lazy(np.lib.mixins.NDArrayOperatorsMixin):
             raise TypeError(_IMMUTABLE)
         if ufunc not in _ARITHMETIC or method != "__call__" or options:
             return getattr(ufunc, method)(*_read(values), **_read(options))
-        # Python's numbers stay as they are, so that they do not widen the dtype.
-        scalars = [each if type(each) in (bool, int, float, complex) else None for each in values]
-
-        def function(*arrays: Array) -> Any:
-            rest = iter(arrays)
-            return ufunc(*(next(rest) if each is None else each for each in scalars))
-
-        arrays = [_lazy(each) for each, n in zip(values, scalars, strict=True) if n is None]
-        return Lazy(operations.applied(function, *arrays), self._heritage)
+        return _elementwise(ufunc, values, self._heritage)
 
     def __array_function__(self, function: Any, _: Any, values: Any, options: Any) -> Any:
         if function in _WRITING and isinstance(values[0], Lazy):
@@ -174,6 +181,18 @@ def unwrapped(value: Lazy) -> LazyArray:
 
 def heritage_in(*values: Any) -> object:
     return next((each._heritage for each in values if isinstance(each, Lazy)), None)
+
+
+def _elementwise(operation: Callable[..., Any], values: Sequence[Any], heritage: object) -> Lazy:
+    # Python's numbers stay as they are, so that they do not widen the dtype.
+    scalars = [each if type(each) in (bool, int, float, complex) else None for each in values]
+
+    def function(*arrays: Array) -> Any:
+        rest = iter(arrays)
+        return operation(*(next(rest) if each is None else each for each in scalars))
+
+    arrays = [_lazy(each) for each, n in zip(values, scalars, strict=True) if n is None]
+    return Lazy(operations.applied(function, *arrays), heritage)
 
 
 def _is_int(value: Any) -> bool:

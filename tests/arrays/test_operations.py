@@ -3,6 +3,7 @@
 import copy
 import operator
 import pickle
+import warnings
 from unittest import mock
 
 import jax
@@ -189,6 +190,41 @@ def test_a_lazy_array_never_changes(pair):
     ones[:] = 7
     np.asarray(alias)[:] = 0
     assert bits(np.asarray(summed)) == bits(values + 1) and bits(np.asarray(alias)) == bits(values)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    ],
+)
+def test_an_in_place_operator_gives_numpys_result_or_its_error(tmp_path, name):
+    in_place = getattr(operator, f"i{name}")
+    saved = {each: np.full((2, 3), 100).astype(each) for each in ["int8", "bool", *DTYPES]}
+    jaxckpt.save(tmp_path / "a", saved)
+    others = [3, 0.3, np.full(3, 100), np.full((2, 1), 3, "uint8"), np.full(3, 0.3)]
+    others.append(np.ones((4, 2, 3), "uint8"))
+    for dtype, lazy in jaxckpt.load(tmp_path / "a", arrays="lazy").items():
+        for other in others:
+            with warnings.catch_warnings(action="ignore"):
+                try:
+                    expected = in_place(saved[dtype].copy(), other)
+                except (TypeError, ValueError):
+                    with pytest.raises((TypeError, ValueError)):
+                        in_place(lazy, other)
+                else:
+                    assert bits(np.asarray(in_place(lazy, other))) == bits(expected), (dtype, other)
 
 
 def test_long_chains_and_shared_parts_cost_what_they_hold(pair):
