@@ -16,14 +16,20 @@ PAGE = 4096
 DEVICE_ALIGNMENT = 64
 """`jax.device_put` copies a host buffer that is aligned worse than this."""
 _HUGE_PAGE = 2 * MIB
+_MADV_WIPEONFORK = 18
+"""Linux gives a forked child zeros in place of these pages. `mmap` has no name for it."""
 
 
 def address(data: Array) -> int:
     return data.ctypes.data
 
 
-def allocate(size: int, *, alignment: int = PAGE, phase: int = 0) -> Bytes:
-    """Returns `size` unset bytes whose address is `phase` modulo `alignment`."""
+def allocate(size: int, *, alignment: int = PAGE, phase: int = 0, inherit: bool = True) -> Bytes:
+    """Returns `size` unset bytes whose address is `phase` modulo `alignment`.
+
+    Without `inherit`, a forked child does not get the content of a large buffer. It would
+    otherwise keep the old pages for itself as soon as this process wrote to them again.
+    """
     phase %= alignment
     if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         raw = np.empty(size + alignment, np.uint8)
@@ -33,6 +39,10 @@ def allocate(size: int, *, alignment: int = PAGE, phase: int = 0) -> Bytes:
         mapping = mmap.mmap(-1, size + phase + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise MemoryError(f"Cannot allocate {size:,} bytes: {error.strerror}") from error
+    if not inherit:
+        # Not MADV_DONTFORK: the child would later unmap whatever had taken the buffer's address.
+        with contextlib.suppress(OSError):
+            mapping.madvise(_MADV_WIPEONFORK)
     raw = np.frombuffer(mapping, np.uint8)
     start = -address(raw) % _HUGE_PAGE
     # Huge pages fill several times as fast. A partly used one would waste memory, so not the last.

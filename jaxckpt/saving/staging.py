@@ -108,7 +108,8 @@ class Stager:
         spare, self._spare = self._spare, []
         if not spare or not end <= spare[0].size <= 2 * end + 64 * MIB:
             spare.clear()
-            spare.append(allocate(end + end // 64))  # Room to grow is free until it is touched.
+            # Room to grow is free until it is touched.
+            spare.append(allocate(end + end // 64, inherit=False))
         tasks: list[tuple[Array, Array]] = []
         for copies, number, view, start in places:
             target = np.ndarray(view.shape, view.dtype, spare[0], start)
