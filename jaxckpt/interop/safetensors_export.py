@@ -23,6 +23,7 @@ from jaxckpt.format.array_file import (
     Keys,
     Tensor,
 )
+from jaxckpt.redaction import redact
 from jaxckpt.storage import Location
 from jaxckpt.text import listing, shown
 from jaxckpt.wording import option, worded
@@ -141,7 +142,13 @@ def _contents(
     if keys := [name for name, array in arrays.items() if array.key_impl]:
         note(f"PRNG keys are stored as their uint32 data: {listing(keys)}.")
     # Hugging Face's loaders ask for "format", and PyTorch's models refuse some others.
-    texts = {"format": "pt", **header, **metadata}
+    texts = {"format": "pt", **redact(header), **metadata}
+    if sum(len(name) + len(text) for name, text in texts.items()) > LARGEST_HEADER:
+        longest = max(texts, key=lambda name: len(texts[name]))
+        raise UnsupportedError(
+            f"The text of this export, such as {shown(longest)}, does not fit into a safetensors "
+            f"header of {LARGEST_HEADER:,} bytes. Store long text as arrays of uint8."
+        )
     return arrays, {_utf8(k): _utf8(v) for k, v in texts.items()}
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import enum
+import itertools
 import logging
 import operator
 import os
@@ -15,8 +16,10 @@ from jaxckpt.arrays.kinds import describe, torch_to_numpy
 from jaxckpt.buffers import Array
 from jaxckpt.cluster import job_size
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.format.text_limit import check_text_fits
+from jaxckpt.format.text_limit import check_text_fits, is_text
+from jaxckpt.limits import MAX_LEAVES
 from jaxckpt.policy import BestRule
+from jaxckpt.redaction import redact
 from jaxckpt.text import listing, shown
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold
 from jaxckpt.tree.keys import plain_key
@@ -84,11 +87,29 @@ def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
 
 
 def plain_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Returns the metadata as a manifest holds it: arrays as lists, and without its secrets."""
     flat = Flat(_as_dict("metadata", metadata))
-    texts = [(leaf.name, leaf.value) for leaf in flat.leaves if isinstance(leaf.value, str | bytes)]
+    texts = [(leaf.name, leaf.value) for leaf in flat.leaves if is_text(leaf.value)]
     check_text_fits(texts, "the metadata ")
-    plain: dict[str, Any] = fold(flat.root, _plain_leaf, _plain_branch)
+    _check_arrays_fit(flat)
+    plain: dict[str, Any] = redact(fold(flat.root, _plain_leaf, _plain_branch))
     return plain
+
+
+def _check_arrays_fit(metadata: Flat) -> None:
+    """An array becomes nested lists, in which each number and each row counts as a leaf."""
+    nodes = len(metadata.leaves) + len(metadata.branches)
+    for leaf in metadata.leaves:
+        array = describe(leaf.value)
+        if array is None:
+            continue
+        nodes += sum(itertools.accumulate(array.shape, operator.mul))
+        if nodes > MAX_LEAVES:
+            raise UnsupportedError(
+                f"The metadata {shown(leaf.name)} has the shape {array.shape}. Metadata is stored "
+                f"as lists, with at most {MAX_LEAVES:,} leaves and containers in all. Put large "
+                "arrays into the state."
+            )
 
 
 def _as_dict(what: str, mapping: Any) -> dict[str, Any]:
