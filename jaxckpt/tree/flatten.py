@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from jaxckpt.errors import UnsupportedError
-from jaxckpt.limits import MAX_DEPTH, MAX_LEAVES, MAX_NAME_BYTES
+from jaxckpt.limits import MAX_DEPTH
 from jaxckpt.tree.keys import join, key_text, moved, plain_key
 from jaxckpt.tree.levels import Level, Opener, assemble, opener_for
+from jaxckpt.tree.size_limits import LONG_NAME, SizeGuard
 from jaxckpt.tree.stored_types import HostValues, Kind, Notes
 
 
@@ -43,7 +44,7 @@ class Flat:
         self.leaves: list[Leaf] = []
         self.branches: list[Branch] = []
         self._openers: dict[type, Opener | None] = {}
-        self._name_bytes = 0
+        self._guard = SizeGuard(tree, name)
         self._nodes: dict[str, Node] = {}
         self.root = self._visit(tree, name, f"{name}/" if name else "", 0, False)
         if len({leaf.name for leaf in self.leaves}) < len(self.leaves):
@@ -87,6 +88,8 @@ class Flat:
         else:
             for key, child in zip(level.keys, level.children, strict=True):
                 inner = prefix + (key if type(key) is str else key_text(key))
+                if len(inner) > LONG_NAME:
+                    self._guard.add(name_bytes=len(inner))
                 if (
                     self._openers.get(type(child), _UNSEEN) is None
                 ):  # Most are leaves: spare a call.
@@ -99,15 +102,11 @@ class Flat:
         return branch
 
     def _check_limits(self, name: str, level: Level, depth: int) -> None:
-        self._name_bytes += len(name) * len(level.children)
         if depth >= MAX_DEPTH:
             raise UnsupportedError(
                 f"{name[:80]}... is nested over {MAX_DEPTH} deep, or contains itself."
             )
-        if len(self.leaves) + len(self.branches) + len(level.children) > MAX_LEAVES:
-            raise UnsupportedError(f"The tree has over {MAX_LEAVES:,} leaves and containers.")
-        if self._name_bytes > MAX_NAME_BYTES:
-            raise UnsupportedError(f"The names of the leaves take over {MAX_NAME_BYTES:,} bytes.")
+        self._guard.add(nodes=len(level.children))
 
     def _tell_apart(self) -> None:
         """Adds the exact keys to every name that two leaves share, such as `{1: x, "1": y}`.
