@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypedDict
 from typing_extensions import TypeVar
 
 from jaxckpt.format.checkpoint import TreeInHand
+from jaxckpt.restoring.lineage import Lineage
 from jaxckpt.transforms.rename import Rename
 from jaxckpt.tree.patterns import Replicated, Subtrees
 from jaxckpt.tree.per_host import OnResize
@@ -41,6 +42,8 @@ class LoadOptions:
     replicated: Replicated = False
     allow_pickle: bool = False
     arrays: Arrays = "numpy"
+    skip_if_absent: Sequence[str] = ()
+    """Patterns of `skip` that an earlier job applied. They cover only what the checkpoint lacks."""
 
     def __post_init__(self) -> None:
         if self.dtypes not in ("match", "template", "saved"):
@@ -67,6 +70,10 @@ class Remedies(NamedTuple):
     """The program will train on from the result, and start again with the same options."""
     on_resize: OnResize = None
     """For values that differed between hosts or replicas, whose number has since changed."""
+    lineage: Lineage | None = None
+    """Is told of the template and the checkpoint, once the restore has succeeded."""
+    applies_once: bool = False
+    """`skip` and `rename` pass over a checkpoint that was saved since they were applied."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -51,6 +51,13 @@ class Subtrees:
             self._warned.add(name)
         return tells_apart
 
+    def note_matches(self, names: Iterable[str]) -> None:
+        """Takes the patterns that match any of the names out of `unused`."""
+        for name in names:
+            if not self.unused:
+                return
+            self.__contains__(name)
+
     def __bool__(self) -> bool:
         return self._all or bool(self._patterns)
 
