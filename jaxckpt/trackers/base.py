@@ -3,6 +3,8 @@
 import os
 import pathlib
 import posixpath
+import secrets
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -11,7 +13,7 @@ from jaxckpt.storage import Location, Path, locate
 from jaxckpt.trackers.sources import find_source
 from jaxckpt.trackers.values import as_step
 
-DEFAULT_DATA_PATH = "./.tracker-data"
+_DEFAULT_PARENT = ".tracker-data"
 _SAVE_OPTIONS = ("replicated", "metadata", "overwrite", "allow_pickle")
 
 
@@ -22,7 +24,9 @@ class BaseTracker:
     process that makes a tracker reports, so on several hosts make it on host 0 only.
 
     Args:
-        data_path: The tracker's folder, on any storage. It is made if it is not there.
+        data_path: The tracker's folder, on any storage. It is made if it is not there. By default
+            it is a new folder in `./.tracker-data`, which no other run shares. A run that will be
+            resumed must name its folder, so that all its jobs add to one curve.
 
     Raises:
         StorageError: The folder cannot be made.
@@ -36,7 +40,10 @@ class BaseTracker:
         {'loss': 0.5}
     """
 
-    def __init__(self, data_path: Path = DEFAULT_DATA_PATH) -> None:
+    def __init__(self, data_path: Path | None = None) -> None:
+        if data_path is None:
+            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+            data_path = os.path.join(_DEFAULT_PARENT, name)
         self._folder = locate(data_path)
         self._folder.make_folder()
         local = self._folder.local_path
@@ -47,7 +54,7 @@ class BaseTracker:
         """Starts the run.
 
         Args:
-            **config: Its settings, to record.
+            **config: Its settings, to record. Secrets such as `api_key` are left out.
 
         Example:
             >>> from jaxckpt.trackers import ConsoleTracker
@@ -56,7 +63,7 @@ class BaseTracker:
         """
 
     def resume(self, step: int) -> None:
-        """Voids what was logged after the step that training goes on from. Call it before `init`.
+        """Takes the later steps out of the curve, as training replays them. Call it before `init`.
 
         Args:
             step: What `Checkpointer.resume` gave. 0 is a start from nothing.

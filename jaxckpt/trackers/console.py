@@ -13,7 +13,7 @@ class ConsoleTracker(BaseTracker):
     """Prints one line for each call. `BaseTracker` describes the methods.
 
     Args:
-        data_path: The tracker's folder, on any storage.
+        data_path: The tracker's folder, on any storage. By default it is a new one.
 
     Example:
         >>> from jaxckpt.trackers import ConsoleTracker

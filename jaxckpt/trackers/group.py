@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import jax
 
+from jaxckpt.redaction import redact_text
 from jaxckpt.storage import Location, Path, locate
 from jaxckpt.trackers.base import BaseTracker
 from jaxckpt.trackers.console import ConsoleTracker
@@ -102,10 +103,8 @@ class TrackerGroup:
         count = self._failures[name]
         if str(count).rstrip("0") == "1":  # the 1st, 10th, 100th, ... time
             times = f" {count} times" if count > 1 else ""
-            kind = type(error).__name__
-            _logger.warning(
-                "The %s tracker failed%s, and the job goes on. %s: %s", name, times, kind, error
-            )
+            cause = redact_text(f"{type(error).__name__}: {error}")
+            _logger.warning("The %s tracker failed%s, and the job goes on. %s", name, times, cause)
 
 
 class _JsonlWithoutImages(JsonlTracker):

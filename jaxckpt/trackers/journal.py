@@ -1,11 +1,16 @@
-"""A growing file of records on any storage, which can be cut back to a step."""
+"""A growing file of records on any storage, which can be cut back to a step.
+
+A cut erases nothing: what it takes out of the file is first stored in a new file beside it.
+"""
 
 import atexit
 import contextlib
 import io
+import itertools
 import logging
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -25,6 +30,8 @@ class Layout(NamedTuple):
     """How one kind of file is named and framed."""
 
     part_name: Callable[[int], str]
+    #: The name of the file that keeps what the n-th cut removed. No reader may take it for a part.
+    cut_name: Callable[[int], str]
     #: The whole records in a file's content, without one that a crash has cut short.
     split: Callable[[bytes], Iterable[bytes]]
     #: If given, each part begins with it, and each start or cut begins a new part.
@@ -51,6 +58,8 @@ class Journal:
         self._folder = folder
         self._layout = layout
         self._waiting: list[bytes] = []
+        self._cut_unwritten: list[bytes] = []
+        """Records that a cut removed before they had reached the storage."""
         self._filters: list[Callable[[bytes], bool]] = []
         self._part: int | None = None
         self._uploaded = b""
@@ -65,8 +74,10 @@ class Journal:
             self._write()
 
     def cut(self, keep: Callable[[bytes], bool], then: Iterable[bytes] = ()) -> None:
-        """Removes the records that `keep` does not want, and stores those of `then`."""
-        self._waiting = [*filter(keep, self._waiting), *then]
+        """Moves the records that `keep` does not want to another file, and adds those of `then`."""
+        kept, removed = _partition(self._waiting, [keep])
+        self._waiting = [*kept, *then]
+        self._cut_unwritten += removed
         self._filters.append(keep)
         self._close_file()
         self._part = None
@@ -94,6 +105,9 @@ class Journal:
             for number in parts if self._filters else list(parts)[-1:]:
                 content = self._trim(parts[number])
             self._filters.clear()
+            if self._cut_unwritten:
+                self._set_aside(b"".join(self._cut_unwritten), self._place(last))
+                self._cut_unwritten.clear()
             if self._layout.header:
                 last, content = last + bool(parts), self._layout.header()
                 self._place(last).publish_bytes(content, replace=True)
@@ -101,15 +115,33 @@ class Journal:
         return self._part
 
     def _trim(self, part: Location) -> bytes:
+        """Leaves in `part` the whole records that the filters want, and returns them."""
         content = part.read_bytes()
-        kept = b"".join(
-            record
-            for record in self._layout.split(content)
-            if all(keep(record) for keep in self._filters)
-        )
-        if kept != content:
-            part.publish_bytes(kept, replace=True)
-        return kept
+        records = list(self._layout.split(content))
+        kept, removed = _partition(records, self._filters)
+        readable = b"".join(records)
+        if content.startswith(readable):
+            # What follows the last whole record was torn by a crash, or lies behind damage.
+            removed.append(content[len(readable) :])
+        elif not readable.startswith(content):
+            # The file has another encoding than the one that it is about to get.
+            removed = [content]
+        if any(removed):
+            self._set_aside(b"".join(removed), part)
+        trimmed = b"".join(kept)
+        if trimmed != content:
+            part.publish_bytes(trimmed, replace=True)
+        return trimmed
+
+    def _set_aside(self, removed: bytes, part: Location) -> None:
+        """Stores what was removed from `part` in a new file, with the same permissions."""
+        taken = {entry.name for entry in self._folder.entries()}
+        names = map(self._layout.cut_name, itertools.count(1))
+        file = self._folder / next(name for name in names if name not in taken)
+        file.publish_bytes(removed, replace=False)
+        if part.local_path and file.local_path:
+            with contextlib.suppress(OSError):  # Mounted buckets have no permissions to set.
+                shutil.copymode(part.local_path, file.local_path)
 
     def _write(self) -> None:
         if self._folder.local_path:
@@ -156,6 +188,19 @@ class Journal:
         self._place(part).publish_bytes(content, replace=True)
         self._uploaded = content
         self._waiting.clear()
+
+
+def _partition(
+    records: Iterable[bytes], filters: list[Callable[[bytes], bool]]
+) -> tuple[list[bytes], list[bytes]]:
+    """Splits the records into those that all filters want, and the others."""
+    kept, removed = [], []
+    for record in records:
+        if all(keep(record) for keep in filters):
+            kept.append(record)
+        else:
+            removed.append(record)
+    return kept, removed
 
 
 @atexit.register

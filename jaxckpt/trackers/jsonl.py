@@ -13,7 +13,7 @@ import xxhash
 from jaxckpt.errors import NotFoundError
 from jaxckpt.storage import Location, Path, locate
 from jaxckpt.text import counted, decoded, printable
-from jaxckpt.trackers.base import DEFAULT_DATA_PATH, BaseTracker
+from jaxckpt.trackers.base import BaseTracker
 from jaxckpt.trackers.images import to_pictures
 from jaxckpt.trackers.journal import Journal, Layout, find_parts
 from jaxckpt.trackers.values import as_step, flatten, is_plain, refuse_others, settings, to_json
@@ -28,10 +28,10 @@ class JsonlTracker(BaseTracker):
     """Writes `<name>.jsonl`, one line for each `log`. `BaseTracker` describes the methods.
 
     Settings, resumes and the captions of images go to `<name>.events.jsonl`, and images to
-    `images/`.
+    `images/`. The lines that a resume takes out are kept in `<name>.jsonl.cut-1`, and so on.
 
     Args:
-        data_path: The tracker's folder, on any storage.
+        data_path: The tracker's folder, on any storage. By default it is a new one.
         name: Jobs that share a folder each need their own.
 
     Raises:
@@ -46,7 +46,7 @@ class JsonlTracker(BaseTracker):
         0.5
     """
 
-    def __init__(self, data_path: Path = DEFAULT_DATA_PATH, *, name: str = "metrics") -> None:
+    def __init__(self, data_path: Path | None = None, *, name: str = "metrics") -> None:
         if not name or "/" in name:
             raise ValueError(f"name must be a file's name without its ending, not {name!r}.")
         super().__init__(data_path)
@@ -133,7 +133,11 @@ def read_resumes(directory: Path | Location, name: str = "metrics") -> list[int]
 
 
 def _layout(name: str) -> Layout:
-    return Layout(lambda part: f"{name}.{part}.jsonl" if part else f"{name}.jsonl", _whole_lines)
+    return Layout(
+        part_name=lambda part: f"{name}.{part}.jsonl" if part else f"{name}.jsonl",
+        cut_name=lambda number: f"{name}.jsonl.cut-{number}",
+        split=_whole_lines,
+    )
 
 
 def _line(**fields: Any) -> bytes:

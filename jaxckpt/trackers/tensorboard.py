@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxckpt.storage import Path
-from jaxckpt.trackers.base import DEFAULT_DATA_PATH, BaseTracker
+from jaxckpt.trackers.base import BaseTracker
 from jaxckpt.trackers.extras import require
 from jaxckpt.trackers.images import to_pictures
 from jaxckpt.trackers.journal import Journal, Layout
@@ -24,8 +24,10 @@ _HEAD = _LENGTH.size + _CHECKSUM.size
 class TensorBoardTracker(BaseTracker):
     """Writes TensorBoard's event files, without TensorFlow. `BaseTracker` describes the methods.
 
+    The events that a resume takes out are kept in `events.cut-1`, and so on.
+
     Args:
-        data_path: The folder, which is one run to TensorBoard.
+        data_path: The folder, which is one run to TensorBoard. By default it is a new one.
 
     Raises:
         ImportError: The extra `jaxckpt[tensorboard]` is not installed.
@@ -36,7 +38,7 @@ class TensorBoardTracker(BaseTracker):
         ...     tracker.log({"loss": 0.5}, step=10)
     """
 
-    def __init__(self, data_path: Path = DEFAULT_DATA_PATH) -> None:
+    def __init__(self, data_path: Path | None = None) -> None:
         self._Event = require("tensorboardX.proto.event_pb2", "tensorboard").Event
         self._summary = require("tensorboardX.summary", "tensorboard")
         self._checksum = require("tensorboardX.record_writer", "tensorboard").masked_crc32c
@@ -45,6 +47,7 @@ class TensorBoardTracker(BaseTracker):
         # TensorBoard reads files in the order of their names. A count does not rely on clocks.
         layout = Layout(
             part_name="events.out.tfevents.{:010d}.jaxckpt".format,
+            cut_name="events.cut-{}".format,  # TensorBoard reads only names with "tfevents".
             split=self._split,
             header=lambda: self._record(file_version="brain.Event:2"),
         )

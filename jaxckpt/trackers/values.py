@@ -12,11 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxckpt.redaction import redact
+
 
 def flatten(log: Mapping[Any, Any]) -> dict[str, Any]:
     """Joins nested keys with "/". Scalars become Python's own, and a device axis is averaged.
 
-    Any other value is left as it is, for the tracker to take or refuse.
+    Secrets in text are redacted. Any other value is left as it is, for the tracker to take or
+    refuse.
     """
     if not hasattr(log, "items"):
         raise TypeError(f"log takes a dict of names and values, not a {type(log).__name__}.")
@@ -25,6 +28,8 @@ def flatten(log: Mapping[Any, Any]) -> dict[str, Any]:
         if name in flat:
             raise ValueError(f"Two logged values have the name {name!r}.")
         flat[name] = _scalar(value)
+        if isinstance(flat[name], str):
+            flat[name] = redact(flat[name], name)
     return flat
 
 
@@ -67,9 +72,23 @@ def to_json(value: Any) -> str:
 
 
 def settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`init(config={"lr": 1})`, which is W&B's way, means the same as `init(lr=1)`."""
-    plain = _for_json(config)
+    """Returns the arguments of `init` as plain values, without their secrets.
+
+    `init(config={"lr": 1})`, which is W&B's way, means the same as `init(lr=1)`.
+    """
+    plain = redact(_for_json(config))
     return dict(plain.pop("config") | plain if isinstance(plain.get("config"), dict) else plain)
+
+
+def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Redacts the settings that hold a secret, and leaves the others as they are."""
+    cleaned = dict(config)
+    for name, value in config.items():
+        plain = _for_json(value)
+        redacted = redact(plain, str(name))
+        if redacted is not plain:
+            cleaned[name] = redacted
+    return cleaned
 
 
 def _leaves(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -114,6 +133,8 @@ def _for_json(value: Any) -> Any:
         return {str(key): _for_json(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_for_json(each) for each in value]
+    if isinstance(value, set | frozenset):  # Each process has its own order for a set of strings.
+        return sorted((_for_json(each) for each in value), key=str)
     if hasattr(value, "tolist"):
         return _for_json(value.tolist())
     return str(value)

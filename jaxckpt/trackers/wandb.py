@@ -4,21 +4,24 @@ import collections
 import contextlib
 import inspect
 import json
+import logging
 import os
 import secrets
 import shutil
+import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxckpt.errors import NotFoundError
+from jaxckpt.redaction import redact
 from jaxckpt.storage import Path
 from jaxckpt.text import decoded
-from jaxckpt.trackers.base import DEFAULT_DATA_PATH, BaseTracker
+from jaxckpt.trackers.base import BaseTracker
 from jaxckpt.trackers.console import print_values
 from jaxckpt.trackers.extras import require
 from jaxckpt.trackers.images import to_pictures
-from jaxckpt.trackers.values import flatten, is_plain
+from jaxckpt.trackers.values import flatten, is_plain, without_secrets
 
 # W&B drops whatever is logged below its own highest step, as every resume would be.
 _STEP = "global_step"
@@ -26,12 +29,18 @@ _STEP = "global_step"
 # saved step. `flush` stores the points that are younger than this, and a resume sends them again.
 _AT_RISK_SECS = 60.0
 
+_logger = logging.getLogger("jaxckpt")
+
 
 class WandbTracker(BaseTracker):
     """Reports to Weights & Biases. `BaseTracker` describes the methods, and `init` must be called.
 
+    W&B works through a helper process, which a signal to the whole job ends at once. The tracker
+    then raises nothing, so that the loop reaches its last save, and a resume sends what was missed.
+
     Args:
         data_path: `resume` keeps the run's id in this folder, so that each start joins that run.
+            By default it is a new folder.
 
     Raises:
         ImportError: The extra `jaxckpt[wandb]` is not installed.
@@ -43,9 +52,16 @@ class WandbTracker(BaseTracker):
         ...     tracker.log({"loss": 0.5}, step=10)
     """
 
-    def __init__(self, data_path: Path = DEFAULT_DATA_PATH) -> None:
+    def __init__(self, data_path: Path | None = None) -> None:
         self.wandb = require("wandb", "wandb")
+        mailbox = require("wandb.sdk.mailbox", "wandb")
+        self._helper_errors = (
+            ConnectionError,
+            mailbox.MailboxClosedError,
+            mailbox.HandleAbandonedError,
+        )
         super().__init__(data_path)
+        self._is_helper_dead = False
         self._run: Any = None
         self._options: dict[str, Any] = {}
         self._resumes = False
@@ -58,17 +74,20 @@ class WandbTracker(BaseTracker):
         """Calls `wandb.init`. Arguments that it does not know are added to its `config`."""
         known = inspect.signature(self.wandb.init).parameters
         options = {key: value for key, value in config.items() if key in known}
-        if others := {key: value for key, value in config.items() if key not in known}:
-            given = options.get("config") or {}
-            options["config"] = dict(given.items() if hasattr(given, "items") else vars(given))
-            options["config"] |= others
+        others = {key: value for key, value in config.items() if key not in known}
+        given = options.get("config") or {}
+        if not hasattr(given, "items"):  # a namespace, absl's flags, or the name of a YAML file
+            given = require("wandb.sdk.wandb_helper", "wandb").parse_config(given)
+        options["config"] = without_secrets(dict(given.items()) | others)
         self._options = options
         if self._resumes:
             chosen = options.get("id") or os.environ.get("WANDB_RUN_ID")
             run_id = chosen or self._stored_id(secrets.token_hex(6))
             options = {"resume": "allow"} | options | {"id": run_id}
-        self._run = self.wandb.init(**options)
+        with _redacted_command_line():
+            self._run = self.wandb.init(**options)
         self._has_step_axis = False
+        self._is_helper_dead = False
         if self._resumes:
             self._send_again()
 
@@ -111,7 +130,8 @@ class WandbTracker(BaseTracker):
             with place.open() as source, open(f"{copy}.part", "wb") as file:
                 shutil.copyfileobj(source.stream(), file, 8 << 20)
             os.replace(f"{copy}.part", copy)
-        run.save(os.path.join(base, name), base_path=base, policy="now", glob=False)
+        with self._outliving_the_helper():
+            run.save(os.path.join(base, name), base_path=base, policy="now", glob=False)
 
     def flush(self) -> None:
         if not self._flushed:
@@ -121,12 +141,27 @@ class WandbTracker(BaseTracker):
 
     def close(self) -> None:
         run, self._run = self._run, None
-        if run is not None:
+        if run is None:
+            return
+        with self._outliving_the_helper():
             run.finish()
-            self._at_risk.clear()
-            self._flushed = True
-            if self._resumes:
-                self._at_risk_file.delete()
+        if self._is_helper_dead:
+            self.flush()
+            return
+        self._at_risk.clear()
+        self._flushed = True
+        if self._resumes:
+            self._at_risk_file.delete()
+
+    @contextlib.contextmanager
+    def _outliving_the_helper(self) -> Iterator[None]:
+        """Ends the block without an error if W&B's helper process has died."""
+        try:
+            yield
+        except self._helper_errors:
+            if not self._is_helper_dead:
+                _logger.warning("W&B's helper process has ended. The job goes on without W&B.")
+            self._is_helper_dead = True
 
     def _started(self) -> Any:
         run = self._run or self.wandb.run
@@ -138,16 +173,17 @@ class WandbTracker(BaseTracker):
         run = self._started()
         if kwargs.get("step") is not None or self._last_step is not None:
             values[_STEP] = self._step_of(kwargs.get("step"), advance=advance)
-            if not self._has_step_axis:
+        point = {name: value for name, value in values.items() if is_plain(value)}
+        with self._outliving_the_helper():
+            if self._last_step is not None and not self._has_step_axis:
                 run.define_metric(_STEP)
                 run.define_metric("*", step_metric=_STEP)
                 self._has_step_axis = True
-        point = {name: value for name, value in values.items() if is_plain(value)}
-        run.log(values, commit=kwargs.get("commit"))
+            run.log(values, commit=kwargs.get("commit"))
         if self._resumes and len(point) > 1:
             now = time.monotonic()
             self._at_risk.append((now, point))
-            while self._at_risk[0][0] < now - _AT_RISK_SECS:
+            while not self._is_helper_dead and self._at_risk[0][0] < now - _AT_RISK_SECS:
                 self._at_risk.popleft()
             self._flushed = False
 
@@ -170,3 +206,14 @@ class WandbTracker(BaseTracker):
                 return stored
         file.publish_bytes(f"{new_id}\n".encode(), replace=True)
         return new_id
+
+
+@contextlib.contextmanager
+def _redacted_command_line() -> Iterator[None]:
+    """W&B stores and uploads `sys.argv` as a run starts, and has no setting that replaces it."""
+    original = sys.argv
+    sys.argv = redact(original)
+    try:
+        yield
+    finally:
+        sys.argv = original
