@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from jaxckpt.arrays.lazy import LazyArray
@@ -15,6 +15,7 @@ from jaxckpt.format.host_values import BLOB_TAGS, Blob, PerHostSlot, UnreadHostV
 from jaxckpt.format.index import FileRecord
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.payload import IndexSource, Payload
+from jaxckpt.format.scopes import Scope
 from jaxckpt.format.values import count, expect
 from jaxckpt.limits import MAX_LEAVES
 
@@ -56,8 +57,13 @@ def _encoded(trees: Mapping[str, Any], grids: Grids, host: int) -> tuple[dict[st
     return members, [{"shards": each.shards, "holders": each.holders} for each in placements]
 
 
-def encode_common(tree: Any, object_arrays: Any, grids: Grids) -> dict[str, Any]:
-    members, placements = _encoded({"object_arrays": object_arrays, "tree": tree}, grids, 0)
+def encode_common(
+    tree: Any, object_arrays: Any, grids: Grids, scopes: Sequence[Scope] = ()
+) -> dict[str, Any]:
+    trees = {"object_arrays": object_arrays, "tree": tree}
+    if scopes:
+        trees["scopes"] = [scope.encoded() for scope in scopes]
+    members, placements = _encoded(trees, grids, 0)
     return {"placements": placements, **members}
 
 
@@ -89,6 +95,16 @@ def decode_contents(manifest: Manifest, payload: Payload) -> Contents:
         [expect(ChunkedArray, each) for each in object_arrays],
         objects or None,
     )
+
+
+def decode_scopes(manifest: Manifest, contents: Contents) -> list[Scope]:
+    """Returns the nodes that differed between hosts or replicas. It reads no host's index."""
+    members = manifest.contents
+    if "scopes" not in members:
+        return []
+    decoder = _Decoder(contents.payload, members["placements"], 0, is_index=False)
+    scopes = expect(list, values.decode(members["scopes"], decoder))
+    return [Scope.decoded(each, contents.tree) for each in scopes]
 
 
 def _whole_file(name: str, record: Any) -> FileRecord:

@@ -35,7 +35,10 @@ def restore_together(
     options: LoadOptions,
     remedies: Remedies,
     host_memory: int | None,
+    *,
+    wants_own_values: bool = False,
 ) -> Outcome:
+    """Without `wants_own_values`, a value that differed between hosts is the first one's on all."""
     with contextlib.ExitStack() as cleanup:
         opened: list[Checkpoint] = []
 

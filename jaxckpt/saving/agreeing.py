@@ -12,6 +12,7 @@ from jaxckpt.saving import checks
 from jaxckpt.saving.describe import Description
 from jaxckpt.saving.destinations import Destination
 from jaxckpt.saving.labels import Labels
+from jaxckpt.saving.metrics import partial_sums, with_means_of_all_hosts
 from jaxckpt.storage import Location
 
 
@@ -50,8 +51,13 @@ def agree(
     describe: Callable[[], tuple[int | None, Description]],
     label: Callable[[bool], Labels],
     wishes: Wishes,
+    metrics: Any = None,
 ) -> Agreement:
-    """Raises on all hosts if any cannot save. `label` is told whether any got a signal."""
+    """Raises on all hosts if any cannot save.
+
+    Only host 0 calls `label`, and tells it whether any host got a signal. `metrics` are this host's
+    as the caller gave them, for those that are sharded across hosts.
+    """
     step, description, manifest, existing = None, None, None, None
 
     def report() -> list[Any]:
@@ -60,17 +66,21 @@ def agree(
         return [
             step,
             wishes,
+            partial_sums(metrics),
             *(checks.fingerprints(description) if cluster.count > 1 else ("", "")),
         ]
 
     def admit(reports: list[Any]) -> list[Any]:
         nonlocal manifest, existing
         assert description is not None
-        steps, all_wishes, outlines, copies = zip(*reports, strict=True)
+        steps, all_wishes, sums, outlines, copies = zip(*reports, strict=True)
         checks.check_together(steps, description)
         joined = Wishes(*map(max, zip(*all_wishes, strict=True)))
         follows, existing, earlier = destination.admit(step)
         labels = label(bool(joined.signal))._asdict()
+        labels["metrics"] = with_means_of_all_hosts(
+            labels["metrics"], sums, is_last_chance=bool(joined.signal)
+        )
         manifest = Manifest(
             token=names.new_token(),
             follows=follows,

@@ -22,6 +22,7 @@ from jaxckpt.devices.transfers import DeviceArray
 from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.format.checkpoint import TreeInHand
 from jaxckpt.format.host_values import Blob, PerHostSlot
+from jaxckpt.format.scopes import Scope
 from jaxckpt.format.text_limit import check_text_fits
 from jaxckpt.text import shown
 from jaxckpt.tree import (
@@ -76,6 +77,10 @@ class Description:
     """False if some of it comes from a checkpoint that is not."""
     provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
     """As in `Manifest`."""
+    scopes: Sequence[Scope] = ()
+    """The nodes of the tree that differ between hosts or replicas."""
+    scoped: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """This host's values of those, by the names of the scopes' slots."""
 
     @property
     def size(self) -> int:
@@ -125,7 +130,11 @@ def check_savable(
 
 
 def describe_stored(
-    tree: Any, object_arrays: Sequence[LazyArray], pickled: bytes | None, is_keyed: bool
+    tree: Any,
+    object_arrays: Sequence[LazyArray],
+    pickled: bytes | None,
+    is_keyed: bool,
+    scopes: Sequence[Scope] = (),
 ) -> Description:
     """For a tree that comes from another checkpoint, with what that had pickled."""
     walk = _Walk(
@@ -135,7 +144,12 @@ def describe_stored(
         keeps_objects=bool(pickled),
         is_keyed=is_keyed,
     )
-    return walk.description(walk.stored(Flat(tree), walk.common_leaf), object_arrays, pickled)
+    stored = walk.stored(Flat(tree), walk.common_leaf)
+    copied = []
+    for scope in scopes:
+        values = scope.values and walk.common_leaf(Leaf(f"{scope.name}@", scope.values, held=True))
+        copied.append(dataclasses.replace(scope, values=values))
+    return dataclasses.replace(walk.description(stored, object_arrays, pickled), scopes=copied)
 
 
 def in_hand(tree: Any) -> TreeInHand:

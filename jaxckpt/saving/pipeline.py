@@ -219,15 +219,20 @@ class Saver:
             written = sum(report.written_bytes for report in reports)
             announce(Committed(whole, written, sum(report.reused_bytes for report in reports)))
 
-        with self._undone_on_failure(attempt):
-            if snapshot is not None:
-                self._begin(self._background, attempt)
-            self._background.together(
-                f"write step {step}", lambda: snapshot and self._write(attempt, snapshot), commit
-            )
-        for tidy in tidying:
-            with self._pulse.during(f"delete the steps before {attempt.folder}"):
-                tidy()
+        try:
+            with self._undone_on_failure(attempt):
+                if snapshot is not None:
+                    self._begin(self._background, attempt)
+                self._background.together(
+                    f"write step {step}",
+                    lambda: snapshot and self._write(attempt, snapshot),
+                    commit,
+                )
+        finally:
+            # The step is committed even if `announce` raised. Without retention the disk would fill.
+            for tidy in tidying:
+                with self._pulse.during(f"delete the steps before {attempt.folder}"):
+                    tidy()
 
     def _write(self, attempt: Attempt, snapshot: _Snapshot) -> _Report:
         cluster, writer, objects = self._background, self._writer(attempt), None

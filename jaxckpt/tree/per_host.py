@@ -6,20 +6,31 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 import jax
 
 Value = TypeVar("Value")
-OnResize: TypeAlias = Literal["reset"] | Callable[[list[Any]], Any] | None
+OnResize: TypeAlias = Literal["first", "reset"] | Callable[[list[Any]], Any] | None
+
+
+def check_on_resize(on_resize: object) -> None:
+    is_named = isinstance(on_resize, str) and on_resize in ("first", "reset")
+    if not (on_resize is None or is_named or callable(on_resize)):
+        raise ValueError(
+            f'on_resize must be None, "first", "reset" or a function, not {on_resize!r}.'
+        )
 
 
 class PerHost(Generic[Value]):
-    """Marks a part of the state that differs between hosts, such as a data iterator.
+    """Marks a part of the state as each host's own, with its own rule for a resize.
 
-    Each host gets its own value back. It is saved as it is, also inside a `replicated` subtree.
-    Without a template it loads as the list of all hosts' values.
+    A `Checkpointer` finds values that differ between hosts without this marker. Use it to give one
+    value its own `on_resize`, to store values of any size, or to load the values of all hosts:
+    without a template it loads as their list. It is saved as it is, also inside a `replicated`
+    subtree.
 
     Args:
         value: This host's value, which `.value` gives back.
         on_resize: What to restore when the number of hosts has changed. None raises
-            `MismatchError`; "reset" keeps the template's value; a function gets the list of all
-            saved values and returns this host's. For an iterator, those are its states.
+            `MismatchError`; "first" takes host 0's saved value; "reset" keeps the template's value;
+            a function gets the list of all saved values and returns this host's. For an iterator,
+            those are its states.
 
     Raises:
         ValueError: `on_resize` is none of those.
@@ -34,8 +45,7 @@ class PerHost(Generic[Value]):
     __slots__ = ("on_resize", "value")
 
     def __init__(self, value: Value, on_resize: OnResize = None) -> None:
-        if not (on_resize is None or callable(on_resize) or on_resize == "reset"):
-            raise ValueError(f'on_resize must be None, "reset" or a function, not {on_resize!r}.')
+        check_on_resize(on_resize)
         self.value = value
         self.on_resize = on_resize
 
