@@ -23,7 +23,7 @@ from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.format.checkpoint import TreeInHand
 from jaxckpt.format.host_values import Blob, PerHostSlot
 from jaxckpt.format.scopes import Scope
-from jaxckpt.format.text_limit import check_text_fits
+from jaxckpt.format.text_limit import Text, check_text_fits, is_text
 from jaxckpt.text import shown
 from jaxckpt.tree import (
     containers,  # noqa: F401  Or the first save would import it.
@@ -179,7 +179,7 @@ class _Walk:
 
     def __post_init__(self) -> None:
         self.unknown: list[Leaf] = []
-        self.texts: list[tuple[str, str | bytes]] = []
+        self.texts: list[tuple[str, Text]] = []
         self._arrays: list[ArrayLeaf] = []
         self._leaves: dict[str, Any] = {}
         self._own: dict[str, Any] = {}
@@ -260,7 +260,7 @@ class _Walk:
 
     def _leaf(self, leaf: Leaf, has_device_axis: bool = False) -> Any:
         if type(leaf.value) in SCALAR_TYPES:
-            if isinstance(leaf.value, str | bytes):
+            if is_text(leaf.value):
                 self.texts.append((leaf.name, leaf.value))
             return leaf.value
         return self._array(leaf.name, leaf.value, has_device_axis) or self._unknown_leaf(leaf)
@@ -270,7 +270,7 @@ class _Walk:
         if blob := Blob.of(value):
             return Blob(blob.tag, self._array(name, blob.array, is_own=True))
         if type(value) in SCALAR_TYPES:
-            return value
+            return self._leaf(leaf)
         if array := self._array(name, value, is_own=True):
             return array
         if strings.can_pack(value):

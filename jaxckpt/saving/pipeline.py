@@ -229,7 +229,7 @@ class Saver:
                     commit,
                 )
         finally:
-            # The step is committed even if `announce` raised. Without retention the disk would fill.
+            # The step is committed even if `announce` raised. Without retention the disk fills.
             for tidy in tidying:
                 with self._pulse.during(f"delete the steps before {attempt.folder}"):
                     tidy()
