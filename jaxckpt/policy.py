@@ -1,16 +1,23 @@
-"""When to save and what to keep, as pure functions."""
+"""When to save and what to keep. Nothing here touches a file or the clock."""
 
+import bisect
+import collections
 import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, Literal, NamedTuple, Protocol
 
 from jaxckpt.health import StepSummary, healthiest
 from jaxckpt.metric_names import Mode, mode_of
 
+INHERIT: Final = "inherit"
+DEFAULT_LAST = 2
+
 
 class BestRule(NamedTuple):
+    """The metric that ranks a run's steps, and whether its lowest or highest value is best."""
+
     metric: str
     mode: Mode
 
@@ -32,10 +39,11 @@ class Keep:
     """Which steps stay: those of any rule here, the newest, the last healthy one, and pinned ones.
 
     What an earlier job kept by `every_steps`, `every_secs` or `best` stays, unless that rule is set
-    here. `jaxckpt prune --keep_last` removes such steps.
+    here. So do converted steps. `jaxckpt prune --keep_last` removes such steps.
 
     Args:
-        last: The newest this many steps. None keeps all.
+        last: The newest this many steps. None keeps all. "inherit" takes this number from the run,
+            with each other rule that is not set here, as a job that gives no `keep` does.
         every_steps: For good, the first step at or after each multiple of this. Step 0 counts only
             if it is saved itself.
         every_secs: For good, the first step, and the first after each multiple of this on the
@@ -58,7 +66,7 @@ class Keep:
         [2, 4]
     """
 
-    last: int | None = 2
+    last: int | Literal["inherit"] | None = DEFAULT_LAST
     every_steps: int | None = None
     every_secs: float | None = None
     best: int = 0
@@ -66,7 +74,7 @@ class Keep:
     mode: Mode | None = None
 
     def __post_init__(self) -> None:
-        if self.last is not None:
+        if self.last not in (None, INHERIT):
             check_count("Keep.last", self.last, 0)
         if self.every_steps is not None:
             check_count("Keep.every_steps", self.every_steps, 1)
@@ -81,15 +89,15 @@ class Keep:
 
 
 class Lasting(NamedTuple):
-    """One rule that keeps steps for good, and the last step that was saved under it."""
+    """One rule that keeps steps permanently, and the last step that was saved under it."""
 
     rule: Mapping[str, Any]
     """As arguments of `Keep`."""
     until: int
 
 
-def lasting_rules(keep: Keep, step: int, earlier: Iterable[Lasting]) -> tuple[Lasting, ...]:
-    """Those of `keep`, for a save of `step`, and the earlier ones that it does not replace."""
+def lasting_rules(keep: Keep, step: int, earlier: Iterable[Lasting] = ()) -> tuple[Lasting, ...]:
+    """Returns the rules of `keep` for a save of `step`, and the earlier ones that it leaves."""
     rules: list[dict[str, Any]] = []
     if keep.every_steps:
         rules.append({"every_steps": int(keep.every_steps)})
@@ -97,7 +105,13 @@ def lasting_rules(keep: Keep, step: int, earlier: Iterable[Lasting]) -> tuple[La
         rules.append({"every_secs": float(keep.every_secs)})
     if keep.best and (best := best_rule(keep)):
         rules.append({"best": int(keep.best), **best._asdict()})
-    return (*(Lasting(rule, step) for rule in rules), *_left_unset(keep, earlier))
+    return (*(Lasting(rule, step) for rule in rules), *left_unset(keep, earlier))
+
+
+def left_unset(keep: Keep, rules: Iterable[Lasting]) -> tuple[Lasting, ...]:
+    """Returns the rules that `keep` does not replace by one of the same kind."""
+    replaced = {name for name in ("every_steps", "every_secs", "best") if getattr(keep, name)}
+    return tuple(each for each in rules if replaced.isdisjoint(each.rule))
 
 
 def best_rule(keep: Keep) -> BestRule | None:
@@ -114,41 +128,8 @@ def best_rule(keep: Keep) -> BestRule | None:
 
 def best_first(rule: BestRule, saved: Iterable[StepSummary]) -> list[int]:
     """The steps that have a value for the metric, best first. The earlier step wins a tie."""
-    sign = 1 if rule.mode == "min" else -1
-    scores = [(sign * each.metrics.get(rule.metric, math.nan), each.step) for each in saved]
-    return [step for _, step in sorted(pair for pair in scores if pair[0] == pair[0])]
-
-
-def steps_to_keep(
-    keep: Keep, saved: Sequence[StepSummary], earlier: Iterable[Lasting] = ()
-) -> set[int]:
-    """The union of the rules. The newest step and the newest healthy one are always in it."""
-    saved = sorted(saved, key=lambda each: each.step)
-    newest = saved if keep.last is None else saved[-max(keep.last, 1) :]
-    kept = {each.step for each in newest} | _kept_for_good(keep, saved)
-    if fallback := healthiest(saved):
-        kept.add(fallback.step)
-    for rule, until in _left_unset(keep, earlier):
-        kept |= _kept_for_good(Keep(**rule), [each for each in saved if each.step <= until])
-    return kept
-
-
-def _left_unset(keep: Keep, rules: Iterable[Lasting]) -> list[Lasting]:
-    replaced = {name for name in ("every_steps", "every_secs", "best") if getattr(keep, name)}
-    return [each for each in rules if replaced.isdisjoint(each.rule)]
-
-
-def _kept_for_good(keep: Keep, saved: Sequence[StepSummary]) -> set[int]:
-    kept = set()
-    if steps := keep.every_steps:
-        # Step 1 has passed no multiple; step 0 is one.
-        candidates = [each for each in saved if each.step == 0 or each.step >= steps]
-        kept |= _first_of_each_period(candidates, lambda each: each.step // steps)
-    if secs := keep.every_secs:
-        kept |= _first_of_each_period(saved, lambda each: each.saved_at // secs)
-    if rule := best_rule(keep):
-        kept.update(best_first(rule, saved)[: keep.best])
-    return kept
+    ranks = filter(None, (_rank(rule, each) for each in saved))
+    return [step for _, step in sorted(ranks)]
 
 
 def next_multiple(step: int, every_steps: int | None) -> float:
@@ -156,7 +137,139 @@ def next_multiple(step: int, every_steps: int | None) -> float:
     return math.inf if every_steps is None else (step // every_steps + 1) * every_steps
 
 
-def _first_of_each_period(
-    saved: Sequence[StepSummary], period: Callable[[StepSummary], float]
+def steps_to_keep(
+    keep: Keep, saved: Iterable[StepSummary], earlier: Iterable[Lasting] = ()
 ) -> set[int]:
-    return set({period(each): each.step for each in reversed(saved)}.values())
+    """Returns the union of the rules, which always has the newest step and the last healthy one."""
+    selection = Selection(keep, earlier)
+    in_order = sorted(saved, key=lambda each: each.step)
+    unwanted = {step for each in in_order for step in selection.add(each)}
+    return {each.step for each in in_order} - unwanted
+
+
+class Selection:
+    """Applies a run's rules to its steps one by one, so a step costs the same in a long run."""
+
+    def __init__(self, keep: Keep, earlier: Iterable[Lasting] = ()) -> None:
+        self.last_healthy = _LastHealthy()
+        own = [_Newest(keep.last), self.last_healthy, *_permanent_rules(keep)]
+        self._rules: list[tuple[_Rule, float]] = [(rule, math.inf) for rule in own]
+        """Each with the last step to which it applies."""
+        for arguments, until in left_unset(keep, earlier):
+            self._rules += [(rule, until) for rule in _permanent_rules(Keep(**arguments))]
+        self._holders: collections.Counter[int] = collections.Counter()
+        """For each step, the number of rules that keep it."""
+
+    def add(self, summary: StepSummary) -> list[int]:
+        """Takes the next newer step, and returns the steps that no rule keeps any longer."""
+        return self._offer(summary, [rule for rule, until in self._rules if summary.step <= until])
+
+    def add_metrics(self, summary: StepSummary) -> list[int]:
+        """Takes the newest step again, with more metrics and the same health, as `add` does."""
+        rules = [rule for rule, until in self._rules if summary.step <= until]
+        return self._offer(summary, [rule for rule in rules if isinstance(rule, _Best)])
+
+    def _offer(self, summary: StepSummary, rules: Sequence["_Rule"]) -> list[int]:
+        self._holders[summary.step] += len(rules)
+        unwanted = []
+        for rule in rules:
+            released = rule.add(summary)
+            if released is not None:
+                self._holders[released] -= 1
+                if self._holders[released] == 0:
+                    del self._holders[released]
+                    unwanted.append(released)
+        return unwanted
+
+
+class _Rule(Protocol):
+    """One reason to keep a step."""
+
+    def add(self, summary: StepSummary) -> int | None:
+        """Takes the next newer step, and returns the step that it lets go, which may be this."""
+
+
+class _Newest:
+    """Keeps the newest steps."""
+
+    def __init__(self, count: int | str | None) -> None:
+        assert not isinstance(count, str), "The run's rules are inherited before they are applied."
+        self._count = math.inf if count is None else max(count, 1)
+        self._steps: collections.deque[int] = collections.deque()
+
+    def add(self, summary: StepSummary) -> int | None:
+        self._steps.append(summary.step)
+        if len(self._steps) > self._count:
+            return self._steps.popleft()
+        return None
+
+
+class _LastHealthy:
+    """Keeps the step to which a run that has gone wrong can go back."""
+
+    def __init__(self) -> None:
+        self.summary: StepSummary | None = None
+
+    def add(self, summary: StepSummary) -> int | None:
+        before = self.summary
+        if before is None:
+            self.summary = summary
+            return None
+        self.summary = healthiest([before, summary])
+        return before.step if self.summary is summary else summary.step
+
+
+class _FirstOfEachPeriod:
+    """Keeps one step for each value of `period_of`. A step without a period is not kept."""
+
+    def __init__(self, period_of: Callable[[StepSummary], float | None]) -> None:
+        self._period_of = period_of
+        self._taken: set[float] = set()
+
+    def add(self, summary: StepSummary) -> int | None:
+        period = self._period_of(summary)
+        if period is None or period in self._taken:
+            return summary.step
+        self._taken.add(period)
+        return None
+
+
+class _Best:
+    """Keeps the best steps."""
+
+    def __init__(self, rule: BestRule, count: int) -> None:
+        self._rule = rule
+        self._count = count
+        self._ranked: list[tuple[float, int]] = []
+        self._newest_ranked = -1
+
+    def add(self, summary: StepSummary) -> int | None:
+        rank = _rank(self._rule, summary)
+        if rank is None or summary.step == self._newest_ranked:
+            return summary.step
+        self._newest_ranked = summary.step
+        bisect.insort(self._ranked, rank)
+        if len(self._ranked) > self._count:
+            return self._ranked.pop()[1]
+        return None
+
+
+def _permanent_rules(keep: Keep) -> list[_Rule]:
+    rules: list[_Rule] = []
+    steps, secs, best = keep.every_steps, keep.every_secs, best_rule(keep)
+    if steps:
+        # Step 1 has passed no multiple; step 0 is one.
+        rules.append(_FirstOfEachPeriod(lambda s: None if 0 < s.step < steps else s.step // steps))
+    if secs:
+        rules.append(_FirstOfEachPeriod(lambda each: each.saved_at // secs))
+    if best and keep.best:
+        rules.append(_Best(best, keep.best))
+    return rules
+
+
+def _rank(rule: BestRule, summary: StepSummary) -> tuple[float, int] | None:
+    """Returns a key that sorts the best step first, or None if the step has no value."""
+    value = summary.metrics.get(rule.metric, math.nan)
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return value if rule.mode == "min" else -value, summary.step

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from typing import NamedTuple
 
 from jaxckpt.errors import (
@@ -24,9 +24,10 @@ from jaxckpt.errors import (
 from jaxckpt.format import names, removal
 from jaxckpt.format.attempt import Attempt
 from jaxckpt.format.manifest import Manifest, write_manifest
-from jaxckpt.policy import Keep
+from jaxckpt.policy import Keep, best_rule
 from jaxckpt.run import listing
 from jaxckpt.run.leftovers import clear_dead_attempts
+from jaxckpt.run.metric_check import MetricCheck
 from jaxckpt.run.retention import Retention
 from jaxckpt.saving.destinations import Admission
 from jaxckpt.storage import Entry, Location, probe
@@ -55,8 +56,16 @@ _EMPTY = _Head(-1)
 class RunWriter:
     """A `Destination` for saves."""
 
-    def __init__(self, run: Location, keep: Keep, beat: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, run: Location, keep: Keep | None, beat: Callable[[], None] = lambda: None
+    ) -> None:
         self.run = run
+        keep = keep or Keep()
+        if keep.last == "inherit":
+            keep = dataclasses.replace(keep, last=2)
+        self._metric_check = MetricCheck()
+        self._best = best_rule(keep)
+        self._first_step: int | None = None
         self._retention = Retention(run, keep, beat)
         self._head: _Head | None = None
         self._in_doubt: set[str] = set()
@@ -86,6 +95,14 @@ class RunWriter:
             self._head = self._look()
         if self._head == _Head(step, token):
             self._head = _Head(step, token, True)
+
+    def note_first_step(self, step: int) -> None:
+        """Records the first step of the job's loop, whether or not that step is saved."""
+        self._first_step = step
+
+    def check_metrics(self, metrics: Collection[str], is_last_chance: bool) -> None:
+        """Raises if an admitted step misspells the metric by which the run keeps its best."""
+        self._metric_check.check(self._best, metrics, is_last_chance)
 
     def found_damaged(self, step: int) -> None:
         self._retention.leave_alone(step)
@@ -144,12 +161,14 @@ class RunWriter:
         head = self._check_alone(entries)
         if existing is None or manifest.token != existing.token:
             rules = self._retention.rules_for(manifest.step or 0, head.step, head.token)
-            manifest = dataclasses.replace(manifest, lasting=rules)
+            manifest = dataclasses.replace(manifest, lasting=rules, best=self._best)
             self._commit(attempt, manifest, existing, head)
             before, entries = entries, listing.step_entries(self.run)
             self._check_after_commit(attempt.folder, manifest, head, before, entries)
-        elif manifest != existing:
-            write_manifest(attempt.folder, manifest, replace=True)
+        else:
+            manifest = dataclasses.replace(manifest, best=self._best or manifest.best)
+            if manifest != existing:
+                write_manifest(attempt.folder, manifest, replace=True)
         self._advance(manifest)
         return functools.partial(self._prune, entries)
 
