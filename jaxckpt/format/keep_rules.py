@@ -26,6 +26,9 @@ class RunRules(NamedTuple):
     """This checkpoint was converted into the run, and stays."""
 
 
+NO_RULES = RunRules()
+
+
 def encode(rules: RunRules, step: int | None, version: int) -> dict[str, Any]:
     """Returns the members of a manifest. One of an earlier version may be given new metrics."""
     members: dict[str, Any] = {}
