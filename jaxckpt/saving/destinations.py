@@ -51,6 +51,8 @@ class Single(NamedTuple):
     location: Location
     overwrite: bool
     is_one_file: bool
+    is_conversion: bool = False
+    """If the checkpoint becomes a step of a run, that run's retention leaves it alone."""
 
     def location_of(self, step: int | None) -> Location:
         return self.location
