@@ -246,6 +246,11 @@ class Location(ABC):
             self._check_size(source.size, limit)
             return source.read(0, source.size)
 
+    def read_start(self, size: int) -> bytes:
+        """The first `size` bytes of one version of the file, or all of a shorter one."""
+        with self.open() as source:
+            return source.read(0, min(size, source.size))
+
     def publish_bytes(self, data: bytes, *, replace: bool) -> None:
         self.publish([data], len(data), replace=replace)
 

@@ -104,11 +104,19 @@ class BucketLocation(Location):
             self._check_size(reply.meta["size"], limit)
             return bytes(reply.bytes())
 
-        data = self._if_present("read", get)
-        # SeaweedFS serves a folder as an empty file.
-        if data is None or (not data and self._head() is None):
-            raise self.missing()
-        return data
+        return self._content_or_missing(self._if_present("read", get))
+
+    def read_start(self, size: int) -> bytes:
+        def get(store: Any) -> bytes:
+            return bytes(store.get(self._key, options={"range": (0, size)}).bytes())
+
+        try:
+            data = self._if_present("read", get)
+        except RequestError as error:
+            if error.status != 416:
+                raise
+            return self.read_bytes()[:size]  # An empty object has no range.
+        return self._content_or_missing(data)
 
     def make_folder(self) -> None:
         # There is nothing to make, but an unusable bucket should show before any training.
@@ -172,6 +180,12 @@ class BucketLocation(Location):
 
     def remove_folder(self) -> None:
         pass
+
+    def _content_or_missing(self, data: bytes | None) -> bytes:
+        # SeaweedFS serves a folder as an empty file.
+        if data is None or (not data and self._head() is None):
+            raise self.missing()
+        return data
 
     def _upload(self, chunks: Chunks, size: int, parts_in_flight: int) -> None:
         client, action = self._client, f"write {self}"

@@ -127,6 +127,11 @@ class GfileLocation(Location):
                 self._check_size((len(pieces) - 1) * _PIECE + len(piece), limit)
         return b"".join(pieces)
 
+    def read_start(self, size: int) -> bytes:
+        with self.open() as source:
+            assert isinstance(source, _GfileSource)
+            return source.start(size)
+
     def make_folder(self) -> None:
         with _attempt("make the folder", self) as gfile:
             gfile.makedirs(self._path)
@@ -317,6 +322,10 @@ class _GfileSource(Source):
                     raise self.ended_early()
                 buffer[: len(piece)] = np.frombuffer(piece, np.uint8)
                 buffer = buffer[len(piece) :]
+
+    def start(self, size: int) -> bytes:
+        with self._handle_at(0) as file:
+            return bytes(file.read(size))
 
     def pieces(self) -> Iterator[bytes]:
         with self._handle_at(0) as file:

@@ -130,6 +130,13 @@ def test_a_file_past_the_limit_is_refused(folder):
         (folder / "file").read_bytes(9)
 
 
+def test_the_start_of_a_file_is_read_whatever_its_size(folder):
+    for content in (b"", b"ab", b"abcd", b"abcdef"):
+        assert put(folder / f"file{len(content)}", content).read_start(4) == content[:4]
+    with pytest.raises(NotFoundError):
+        (folder / "missing").read_start(4)
+
+
 def test_a_file_knows_when_it_was_written(folder):
     before = time.time()
     assert before - 2 <= put(folder / "file").written_at() <= time.time() + 2
