@@ -17,6 +17,7 @@ from jaxckpt.format import names, origin
 from jaxckpt.format.checkpoint import Checkpoint, TreeInHand
 from jaxckpt.interop import orbax_export, safetensors_export
 from jaxckpt.policy import check_count
+from jaxckpt.redaction import redact
 from jaxckpt.saving.describe import describe_stored, in_hand
 from jaxckpt.saving.destinations import Single
 from jaxckpt.saving.labels import Labels
@@ -260,7 +261,7 @@ class Export:
             Labels(
                 source.hosts,
                 source.metrics,
-                {**source.metadata, **metadata, **self._origin(source)},
+                {**redact({**source.metadata, **metadata}), **self._origin(source)},
                 source.best,
             ),
             source.step if step is None else step,
@@ -270,7 +271,7 @@ class Export:
         )
 
     def _single(self) -> Single:
-        return Single(self.target, self.overwrite, self.is_one_file)
+        return Single(self.target, self.overwrite, self.is_one_file, is_conversion=True)
 
     def _safetensors_target(self) -> safetensors_export.ExportFiles:
         target, path = self.target, self.target.local_path

@@ -1,6 +1,5 @@
 """Turns a step number, metrics and metadata into plain values."""
 
-import difflib
 import enum
 import itertools
 import logging
@@ -20,7 +19,7 @@ from jaxckpt.format.text_limit import check_text_fits, is_text
 from jaxckpt.limits import MAX_LEAVES
 from jaxckpt.policy import BestRule
 from jaxckpt.redaction import redact
-from jaxckpt.text import listing, shown
+from jaxckpt.text import shown
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold
 from jaxckpt.tree.keys import plain_key
 from jaxckpt.tree.levels import assemble
@@ -42,9 +41,8 @@ class Labels(NamedTuple):
 class Labeller:
     """Labels the steps of one run."""
 
-    def __init__(self, best: BestRule | None) -> None:
+    def __init__(self, best: BestRule | None = None) -> None:
         self._best = best
-        self._has_warned = False
 
     def labels(self, metrics: Any, metadata: Any, is_last_chance: bool) -> Labels:
         labels = Labels(job_size()[1], {}, {}, self._best)
@@ -55,16 +53,6 @@ class Labeller:
             if not is_last_chance:
                 raise
             logger.warning("The job is ending, so the step is saved without this. %s", error)
-        if self._best and self._best.metric not in labels.metrics and not self._has_warned:
-            self._has_warned = True
-            near = difflib.get_close_matches(self._best.metric, labels.metrics, 1)
-            logger.warning(
-                "%s %r. This step lacks it, so it cannot be the best. Its metrics are: %s.%s",
-                worded("Keep goes by the metric", runner="The experiment's best_metric is"),
-                self._best.metric,
-                listing([shown(name) for name in labels.metrics]) or "none",
-                f" Did you mean {near[0]!r}?" if near else "",
-            )
         return labels
 
 
