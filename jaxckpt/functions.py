@@ -160,8 +160,7 @@ def load(
     Args:
         path: One checkpoint, a run's folder, or a tree of lazy or real arrays.
         like: The template: live or abstract state, whose classes and shardings the result gets.
-        step: In a run's folder, a number or "best". None is the newest sound step, unless the
-            template spans hosts: then, as for a number, damage is an error.
+        step: In a run's folder, a number or "best". None is the newest.
         only: The name of the one subtree to read. `like` is then that subtree, and `skip` and
             `replicated` may leave its name out.
         skip: Subtrees to leave as the template has them, or out. Names start at the root. `*` is
@@ -187,7 +186,7 @@ def load(
     Raises:
         NotFoundError: There is no such checkpoint or step.
         MismatchError: It does not fit the template. The message lists every difference.
-        CorruptError: It is damaged, and there is no older step to take.
+        CorruptError: It is damaged. For a run's newest step, the message names the one before.
         UnsupportedError: It is in a format that jaxckpt does not read, or past a limit.
         StorageError: The storage failed or cannot be reached.
 
@@ -217,8 +216,6 @@ def load(
         checked_step(step),
         lambda checkpoint: restore(checkpoint, like, options).state,
         allow_pickle=allow_pickle,
-        # Only the host with the damaged shard would fall back, and the hosts would differ.
-        may_fall_back=lambda: not spans_hosts(like),
     )
 
 

@@ -12,9 +12,10 @@ from jaxckpt.arrays.streaming import parts_of, streamed
 from jaxckpt.cli.terminal import UsageError, note, progress
 from jaxckpt.errors import CorruptError, NotFoundError
 from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.format.opening import NativeCheckpoint
 from jaxckpt.run import listing
 from jaxckpt.run.choosing import ITSELF, Choice, Step, all_choices, choose
-from jaxckpt.run.finding import open_choice, open_exactly
+from jaxckpt.run.finding import open_choice, open_exactly, with_older_step
 from jaxckpt.storage import Location, locate
 from jaxckpt.transforms.select import leaves_in
 
@@ -30,16 +31,15 @@ def place(args: argparse.Namespace, path: str) -> Location:
 
 
 @contextlib.contextmanager
-def opened(path: Location, step: Step) -> Iterator[Checkpoint]:
+def opened(path: Location, step: Step, *, refuse_diverged: bool = False) -> Iterator[Checkpoint]:
     """One checkpoint. If that is a run's newest step and it is damaged, no older one stands in."""
     try:
-        with open_exactly(path, step) as checkpoint:
+        with open_exactly(path, step, refuse_diverged=refuse_diverged) as checkpoint:
             yield checkpoint
     except CorruptError as error:
-        if step is None and str(path) in str(error) and len(listing.committed_steps(path)) > 1:
-            raise CorruptError(
-                f"{error}\n`jaxckpt verify` finds the sound steps, and --step takes one of them."
-            ) from error
+        newest = listing.newest_step(path) if step is None else None
+        if newest is not None and str(path) in str(error):
+            raise with_older_step(error, path, Choice.of_step(newest)) from error.__cause__
         raise
 
 
@@ -67,8 +67,13 @@ def own_step(run: Location, step: Step) -> int:
     return choice.step
 
 
-def read_every_byte(checkpoint: Checkpoint) -> int:
-    """Raises if any is damaged. Returns the size of the arrays."""
+def read_every_byte(checkpoint: Checkpoint, *, accept_spares: bool = False) -> int:
+    """Raises if any byte is damaged. Returns the size of the arrays.
+
+    With `accept_spares`, it checks only that the arrays load, perhaps with other steps' blocks.
+    """
+    if isinstance(checkpoint, NativeCheckpoint) and not accept_spares:
+        checkpoint.payload.use_spares(None)
     arrays = [leaf for leaf in leaves_in(checkpoint.tree).values() if isinstance(leaf, LazyArray)]
     size, requests = sum(array.nbytes for array in arrays), parts_of(arrays)
     with (
@@ -76,7 +81,8 @@ def read_every_byte(checkpoint: Checkpoint) -> int:
         streamed(requests, bar.update) as parts,
     ):
         collections.deque(parts, 0)
-    checkpoint.verify_rest()
+    if not accept_spares:
+        checkpoint.verify_rest()
     return size
 
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,12 @@ from jaxckpt.arrays import boxes
 from jaxckpt.arrays.boxes import Box, box_shape, whole
 from jaxckpt.arrays.lazy import Arrivals, LazyArray
 from jaxckpt.buffers import DEVICE_ALIGNMENT, MIB, PAGE, Bytes, address, allocate
-from jaxckpt.errors import CorruptError
+from jaxckpt.errors import CheckpointError, CorruptError
 from jaxckpt.format.block_runs import BlockRun, block_runs
 from jaxckpt.format.checksums import LARGEST_BLOCK, checksum
 from jaxckpt.format.grid import Grid
 from jaxckpt.format.index import FileRecord
-from jaxckpt.format.payload import Payload
+from jaxckpt.format.payload import Payload, WantedBlock
 from jaxckpt.storage import Source
 from jaxckpt.threads import as_finished, threads_within
 
@@ -46,6 +46,16 @@ class ChunkedArray(LazyArray):
     def checksums_of(self, chunk: int, size: int) -> list[str]:
         writer, block = self.grid.writer(chunk), self.grid.block
         return self.payload.chunk(writer, self.number, chunk, size, block)[3]
+
+    def blocks(self) -> Iterator[tuple[FileRecord, int, str]]:
+        """Yields the file, the offset and the checksum of each block, chunk by chunk."""
+        grid = self.grid
+        for chunk in range(grid.chunk_count if self.nbytes else 0):
+            size = boxes.volume(grid.box(chunk)) * self.dtype.itemsize
+            stored = self.payload.chunk(grid.writer(chunk), self.number, chunk, size, grid.block)
+            file, offset, _, checksums = stored
+            for number, block_checksum in enumerate(checksums):
+                yield file, offset + number * grid.block, block_checksum
 
     def read_many(self, requests: Sequence[Any], memory: int | None) -> Arrivals:
         """Yields each result as soon as its last block is in and checked."""
@@ -212,8 +222,7 @@ def _read_run(source: Source, run: list[_Read], staging: threading.local) -> Non
     if len(run) == 1 and place is not None and buffer is not None:
         final = buffer[place : place + first.size]
         if not source.wants_alignment or (address(final) - first.offset) % PAGE == 0:
-            source.read_into(first.offset, final)
-            _check(source, first, final)
+            _fetch(source, run, final)
             return
     size = run[-1].offset + run[-1].size - first.offset
     # Small arrays that lie aligned and close together stay where they are read, each in its part.
@@ -226,11 +235,10 @@ def _read_run(source: Source, run: list[_Read], staging: threading.local) -> Non
         if len(getattr(staging, "buffer", ())) < size + PAGE:
             staging.buffer = allocate(max(size, LARGEST_BLOCK) + PAGE)
         data = staging.buffer[first.offset % PAGE :][:size]
-    source.read_into(first.offset, data)
+    _fetch(source, run, data)
     for read in run:
         start = read.offset - first.offset
         part, place = data[start : start + read.size], read.blocks.place
-        _check(source, read, part)
         for result in read.results:
             if stay:
                 result.buffer = part
@@ -240,6 +248,38 @@ def _read_run(source: Source, run: list[_Read], staging: threading.local) -> Non
                 if result.buffer is None:
                     result.buffer = _final_buffer(read.size, 0)
                 result.buffer[place : place + read.size] = part
+
+
+def _fetch(source: Source, run: list[_Read], data: Bytes) -> None:
+    """Fills `data` with the run's bytes, and checks them. Damaged blocks come from the spares."""
+    first = run[0]
+    try:
+        source.read_into(first.offset, data)
+        for read in run:
+            start = read.offset - first.offset
+            _check(source, read, data[start : start + read.size])
+    except CheckpointError as error:
+        for read in run:
+            start = read.offset - first.offset
+            _fetch_block_by_block(source, read, data[start : start + read.size], error)
+
+
+def _fetch_block_by_block(source: Source, read: _Read, data: Bytes, error: CheckpointError) -> None:
+    """Raises `error`, from the first try, if some block has no good copy anywhere."""
+    array = read.results[0].array
+    spares = array.payload.spares_for(read.file, error)
+    block = array.grid.block
+    for start in range(0, read.size, block):
+        into = data[start : start + block]
+        in_chunk = read.blocks.start + start
+        expected = read.checksums[in_chunk // block]
+        with contextlib.suppress(CheckpointError):
+            source.read_into(read.offset + start, into)
+            if checksum(into) == expected:
+                continue
+        wanted = WantedBlock(read.file, array, read.chunk, in_chunk, expected)
+        if not spares.read_block(wanted, into):
+            raise error
 
 
 def _check(source: Source, read: _Read, data: Bytes) -> None:

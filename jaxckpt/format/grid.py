@@ -24,6 +24,19 @@ class Grid(NamedTuple):
     turn: int = 0
     """Which of a shard's holders takes its first piece."""
 
+    @property
+    def chunk_count(self) -> int:
+        return math.prod(self.placement.shards) * math.prod(self.cuts)
+
+    def has_same_blocks(self, other: "Grid") -> bool:
+        """Whether equal arrays on the two grids have equal checksums, whoever writes them."""
+        return (
+            self.shape == other.shape
+            and self.placement.shards == other.placement.shards
+            and self.cuts == other.cuts
+            and self.block == other.block
+        )
+
     def writer(self, chunk: int) -> int:
         shard, piece = divmod(chunk, math.prod(self.cuts))
         hosts = self.placement.holders[shard]

@@ -17,6 +17,8 @@ from jaxckpt.threads import run_all
 
 
 class NativeCheckpoint(Checkpoint):
+    """An open checkpoint in our own format. `data` is given if it is one file."""
+
     def __init__(
         self, location: Location, manifest: Manifest, data: OneFileData | None = None
     ) -> None:
@@ -30,7 +32,7 @@ class NativeCheckpoint(Checkpoint):
                 contents = decode_version_1(manifest, payload_of)
             else:
                 contents = decode_contents(manifest, payload_of(index_sources(manifest)))
-        self._payload, tree, object_arrays, self._objects = contents
+        self.payload, tree, object_arrays, self._objects = contents
         super().__init__(location, "jaxckpt", tree, manifest.step)
         self.saved_at = manifest.saved_at
         self.metrics = manifest.metrics
@@ -51,15 +53,13 @@ class NativeCheckpoint(Checkpoint):
         return self._has_changed()  # New metrics change the manifest too.
 
     def pickled(self) -> bytes | None:
-        return None if self._objects is None else self._payload.read_head(self._objects)
+        return None if self._objects is None else self.payload.read_head(self._objects)
 
     def verify_rest(self) -> None:
-        files = {
-            file for index in self._payload.indexes(self._payload.hosts) for file in index.files
-        }
+        files = {file for index in self.payload.indexes(self.payload.hosts) for file in index.files}
         files |= {self._objects} if self._objects else set()
         run_all(
-            lambda file: len(self._payload.read_head(file)),
+            lambda file: len(self.payload.read_head(file)),
             sorted(files),
             self.location.requests_at_once,
         )
@@ -67,7 +67,7 @@ class NativeCheckpoint(Checkpoint):
             pass
 
     def close(self) -> None:
-        self._payload.close()
+        self.payload.close()
 
 
 def open_one_file(location: Location) -> NativeCheckpoint | None:

@@ -50,7 +50,8 @@ def choose(
 ) -> Choice | None:
     """None if nothing was ever saved there, or nothing below `below`."""
     if step == "best":
-        step = _best_step(path)
+        # If a writer has pruned that step since, opening it fails, and the caller looks again.
+        return Choice.of_step(_best_step(path))
     assert not isinstance(step, str)
     if step is not None and listing.is_committed(path, step):
         return Choice.of_step(step)
@@ -149,6 +150,24 @@ def _refuse_to_start_over(run: Location) -> None:
                 runner="pass it as --init_from, with another --checkpoint_dir.",
             )
         )
+    refuse_other_tools_run(run)
+    if unfinished := list(listing.step_entries(run)):
+        logger.warning(
+            "Starting from step 0: no step in %s has a %s. What is left of steps %s is deleted "
+            "at the first save.", run, names.MANIFEST, unfinished[-10:],
+        )  # fmt: skip
+
+
+def own_steps(run: Location) -> list[int]:
+    """Lists the finished steps. Another tool's run must not pass for a new one, so that raises."""
+    steps = listing.committed_steps(run)
+    if not steps:
+        refuse_other_tools_run(run)
+    return steps
+
+
+def refuse_other_tools_run(run: Location) -> None:
+    """Raises if a folder that has no step of ours holds another tool's checkpoints."""
     steps = interop.find_steps(run)
     _refuse_unreadable(run, steps)
     others = [steps[max(steps)]] if steps else interop.find_any(run, with_copies=False)
@@ -158,17 +177,13 @@ def _refuse_to_start_over(run: Location) -> None:
         step = max(steps, default=0)
         is_taken = bool(listing.step_location(run, step).entries())
         folder = run.parent / f"{run.name}-jaxckpt" if is_taken else run
+        where = f" in {folder}" if is_taken else ""
         target = listing.step_location(folder, step)
         raise ConflictError(
             f"{run} holds another tool's checkpoints, and none of jaxckpt's. To go on from the "
-            f"newest{f' in {folder}' * is_taken}, run: jaxckpt convert "
+            f"newest{where}, run: jaxckpt convert "
             f"{shlex.join([str(others[-1]), str(target)])} --to jaxckpt"
         )
-    if unfinished := list(listing.step_entries(run)):
-        logger.warning(
-            "Starting from step 0: no step in %s has a %s. What is left of steps %s is deleted "
-            "at the first save.", run, names.MANIFEST, unfinished[-10:],
-        )  # fmt: skip
 
 
 def _refuse_unreadable(folder: Location, readable: dict[int, Location]) -> None:
@@ -188,6 +203,7 @@ def _best_step(run: Location) -> int:
         if len(manifests) == len(steps) or steps == listing.committed_steps(run):
             break
     rule = listing.recorded_rule(manifests)
+    unreadable = [step for step in steps if step not in manifests]
     hint = f" An evaluator keeps its best in {run / 'best'}." if (run / "best").entries() else ""
     if not steps:
         raise NotFoundError(f"{run} holds no steps of jaxckpt's, so none is best.")
@@ -199,6 +215,13 @@ def _best_step(run: Location) -> int:
     if not (ranked := best_first(rule, saved)):
         raise NotFoundError(
             f"No step in {run} has a value for {rule.metric!r}, so none is best.{hint}"
+        )
+    if unreadable:
+        argument = worded(f"step={ranked[0]}", cli=f"--step {ranked[0]}")
+        raise CorruptError(
+            f"{listing.step_location(run, unreadable[-1]) / names.MANIFEST} is damaged, and that "
+            f"step may be the best. Of the other steps, {ranked[0]} is best: to take that, pass "
+            f"{argument}."
         )
     return ranked[0]
 

@@ -1,4 +1,4 @@
-"""Opens the checkpoint that a path and a step mean, falling back past damage."""
+"""Opens the checkpoint that a path and a step mean. Only `use_sound` falls back past damage."""
 
 import contextlib
 import logging
@@ -19,9 +19,11 @@ from jaxckpt.format import names
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.format.manifest import read_manifest
 from jaxckpt.format.opening import NativeCheckpoint, open_one_file
+from jaxckpt.format.spares import RunSpares
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.run import listing
 from jaxckpt.run.choosing import ITSELF, Choice, Step, choose
+from jaxckpt.run.health import check_not_diverged
 from jaxckpt.storage import Location
 from jaxckpt.wording import worded
 
@@ -32,7 +34,14 @@ Result = TypeVar("Result")
 _OUR_HEADER = b'"__metadata__":{"jaxckpt"'
 
 
-def open_choice(path: Location, choice: Choice, *, allow_pickle: bool = False) -> Checkpoint:
+def open_choice(
+    path: Location,
+    choice: Choice,
+    *,
+    allow_pickle: bool = False,
+    on_damage: Callable[[], None] = lambda: None,
+) -> Checkpoint:
+    """`on_damage` is called when a block is damaged, and is read from another step instead."""
     location = choice.under(path)
     if choice.kind == "step":
         assert choice.step is not None
@@ -49,12 +58,60 @@ def open_choice(path: Location, choice: Choice, *, allow_pickle: bool = False) -
     elif choice.step is not None and checkpoint.step != choice.step:
         checkpoint.close()
         raise NotFoundError(f"{location} is one checkpoint, and not step {choice.step}.")
+    if isinstance(checkpoint, NativeCheckpoint) and names.step_of(location.name) is not None:
+        checkpoint.payload.use_spares(RunSpares(checkpoint, on_damage))
     return checkpoint
 
 
-def open_exactly(path: Location, step: Step) -> Checkpoint:
-    """What `load` would try first. Unlike `load`, it never goes on to an older step."""
-    return open_choice(path, choose(path, step) or ITSELF)
+def open_exactly(path: Location, step: Step, *, refuse_diverged: bool = False) -> Checkpoint:
+    """Opens what `load(path, step=step)` would read.
+
+    With `refuse_diverged`, a run's newest checkpoint must not have diverged, unless it is named.
+    """
+    for _ in range(listing.MOST_LOOKS):
+        choice = choose(path, step) or ITSELF
+        if refuse_diverged and step is None:
+            check_not_diverged(path, choice)
+        with contextlib.suppress(StepChangedError):
+            return open_choice(path, choice)
+    raise _pruned_too_fast(path)
+
+
+def use_checkpoint(
+    path: Location, step: Step, use: Callable[[Checkpoint], Result], *, allow_pickle: bool = False
+) -> Result:
+    """Calls `use` on the checkpoint that `path` and `step` mean, in this process alone.
+
+    It never falls back to an older step, because the caller could not tell that it had.
+    """
+    for _ in range(listing.MOST_LOOKS):
+        choice = choose(path, step)
+        if choice is None:
+            raise nothing_there(path)
+        try:
+            with collection_paused(), open_choice(path, choice, allow_pickle=allow_pickle) as found:
+                return use(found)
+        except StepChangedError:
+            continue
+        except CorruptError as error:
+            if step is None:
+                raise with_older_step(error, path, choice) from error.__cause__
+            raise
+    raise _pruned_too_fast(path)
+
+
+def with_older_step(error: CorruptError, path: Location, newest: Choice) -> CorruptError:
+    """Adds to the error of a run's newest checkpoint which step the user can take instead."""
+    if newest.kind == "single":
+        return error
+    older = choose(path, None, below=newest.step)
+    if older is None:
+        return error
+    argument = worded(f"step={older.step}", cli=f"--step {older.step}")
+    return CorruptError(
+        f"{error}\nThat is step {newest.step}, the newest in {path}. The one before it is step "
+        f"{older.step}: to take that, pass {argument}. `jaxckpt verify` checks all the steps."
+    )
 
 
 def use_sound(
@@ -64,12 +121,16 @@ def use_sound(
     use: Callable[[Choice], Result],
     *,
     ours_only: bool = False,
+    refuse_diverged: bool = False,
     may_fall_back: Callable[[], bool] = lambda: True,
 ) -> tuple[Result, Choice, list[int]] | None:
-    """Calls `use` on the newest checkpoint that proves sound. Also returns the damaged steps."""
+    """Calls `use` on the newest checkpoint that proves sound. Also returns the damaged steps.
+
+    With `refuse_diverged`, that checkpoint must not have diverged, unless `step` names it.
+    """
     damaged: dict[int, CorruptError] = {}
 
-    def next_choice() -> Choice | None:
+    def newest_untried() -> Choice | None:
         choice = choose(path, step, below=min(damaged, default=None), ours_only=ours_only)
         if choice is None and damaged:
             # While we fell back, a writer may have committed a new step and pruned the old ones.
@@ -78,6 +139,12 @@ def use_sound(
                 return Choice.of_step(newest)
             causes = "".join(f"\n  {error}" for error in damaged.values())
             raise CorruptError(f"Every step in {path} is damaged:{causes}")
+        return choice
+
+    def next_choice() -> Choice | None:
+        choice = newest_untried()
+        if refuse_diverged and step is None and choice is not None:
+            check_not_diverged(path, choice)
         return choice
 
     changes = 0
@@ -102,8 +169,12 @@ def use_sound(
             damaged[choice.step] = error
             if cluster.index == 0:
                 logger.warning("Step %d is damaged; trying the one before. %s", choice.step, error)
+    raise _pruned_too_fast(path)
+
+
+def _pruned_too_fast(path: Location) -> StorageError:
     advice = worded("Keep more.", runner="Raise the trainer's --keep.")
-    raise StorageError(f"The steps in {path} are pruned faster than they can be read. {advice}")
+    return StorageError(f"The steps in {path} are pruned faster than they can be read. {advice}")
 
 
 def check_host_0_sees_the_run(cluster: Cluster, run: Location) -> None:
@@ -131,26 +202,6 @@ def _newest_or_less(run: Location) -> int:
     return -1 if (step := listing.newest_step(run)) is None else step
 
 
-def use_checkpoint(
-    path: Location,
-    step: Step,
-    use: Callable[[Checkpoint], Result],
-    *,
-    allow_pickle: bool = False,
-    may_fall_back: Callable[[], bool] = lambda: True,
-) -> Result:
-    """Calls `use` on what `load(path, step=step)` would read, in this process alone."""
-
-    def open_and_use(choice: Choice) -> Result:
-        with open_choice(path, choice, allow_pickle=allow_pickle) as checkpoint:
-            return use(checkpoint)
-
-    found = use_sound(Cluster(), path, step, open_and_use, may_fall_back=may_fall_back)
-    if found is None:
-        raise _nothing_there(path)
-    return found[0]
-
-
 def _open_single(location: Location, allow_pickle: bool) -> Checkpoint:
     checkpoint: Checkpoint | None
     if location.size() is not None:
@@ -163,7 +214,7 @@ def _open_single(location: Location, allow_pickle: bool) -> Checkpoint:
         checkpoint = None
     checkpoint = checkpoint or interop.open_checkpoint(location, allow_pickle=allow_pickle)
     if checkpoint is None:
-        raise _nothing_there(location)
+        raise nothing_there(location)
     return checkpoint
 
 
@@ -172,7 +223,8 @@ def _starts_like_ours(file: Location) -> bool:
         return source.read(0, min(source.size, 9 + len(_OUR_HEADER)))[9:] == _OUR_HEADER
 
 
-def _nothing_there(path: Location) -> CheckpointError:
+def nothing_there(path: Location) -> CheckpointError:
+    """Returns the error that explains why no checkpoint was found at `path`."""
     entries = path.entries()
     if any(names.is_payload(each.name) or names.step_of(each.name) is not None for each in entries):
         return NotFoundError(f"{path} holds no finished checkpoint: {names.MANIFEST} is missing.")
