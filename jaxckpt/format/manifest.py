@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxckpt.errors import CorruptError, UnsupportedError
-from jaxckpt.format import names, values
+from jaxckpt.format import keep_rules, names, values
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.values import count, expect
 from jaxckpt.health import StepSummary
 from jaxckpt.limits import MAX_LEAVES, MAX_MANIFEST_BYTES
-from jaxckpt.policy import BestRule, Keep, Lasting
+from jaxckpt.policy import BestRule, Lasting
 from jaxckpt.storage import Location
 
 VERSION = 3
 _SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{32})",')
 _LABELS = {
     "checksum", "format", "version", "token", "follows", "step", "saved_at", "hosts", "metrics",
-    "metadata", "best", "keep", "nan_in", "keyed", "provenance",
+    "metadata", "best", *keep_rules.MEMBERS, "nan_in", "keyed", "provenance",
 }  # fmt: skip
 
 
@@ -35,7 +35,8 @@ class Manifest:
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     best: BestRule | None = None
     lasting: tuple[Lasting, ...] = ()
-    """The rules by which the run keeps steps for good."""
+    rules: keep_rules.RunRules = keep_rules.NO_RULES
+    """Which steps the run keeps."""
     nan_in: str | None = None
     is_keyed: bool = False
     """No mapping whose keys could be found is stored by position."""
@@ -95,8 +96,8 @@ def dumps(manifest: Manifest) -> bytes:
         "metadata": values.encode(manifest.metadata),
         "best": manifest.best and manifest.best._asdict(),
     }
+    labels |= keep_rules.encode(manifest.rules, manifest.step, manifest.version)
     if manifest.version > 1:
-        labels["keep"] = [[values.encode(dict(rule)), until] for rule, until in manifest.lasting]
         labels["nan_in"] = values.encode(manifest.nan_in)
     if manifest.provenance:
         labels["provenance"] = values.encode(manifest.provenance)
@@ -137,7 +138,7 @@ def _labels(document: dict[str, Any]) -> Manifest:
         metrics=expect(dict, values.decode(document["metrics"])),
         metadata=expect(dict, values.decode(document["metadata"])),
         best=None if best is None else BestRule(expect(str, best["metric"]), best["mode"]),
-        lasting=_lasting(document),
+        rules=keep_rules.decode(document),
         nan_in=None if nan_in is None else expect(str, nan_in),
         is_keyed=document.get("keyed") is True,
         provenance=expect(dict, values.decode(document.get("provenance", {}))),
@@ -150,18 +151,6 @@ def _labels(document: dict[str, Any]) -> Manifest:
     ):
         raise ValueError("a field is out of range")
     return manifest
-
-
-def _lasting(document: dict[str, Any]) -> tuple[Lasting, ...]:
-    if "keep" in document:
-        rules = [(values.decode(rule), until) for rule, until in expect(list, document["keep"])]
-    elif document["best"] and document["step"] is not None:  # Format 1 records no more than this.
-        rules = [({"best": 1, **document["best"]}, document["step"])]
-    else:
-        rules = []
-    for rule, _ in rules:
-        Keep(**rule)  # It raises for what is no rule.
-    return tuple(Lasting(rule, count(until)) for rule, until in rules)
 
 
 def _payload(token: str, contents: Mapping[str, Any]) -> tuple[list[str], int | None]:

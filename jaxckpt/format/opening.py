@@ -3,11 +3,12 @@
 import contextlib
 import functools
 
-from jaxckpt.arrays.lazy import Request, read
+from jaxckpt.arrays.lazy import LazyArray, Request, read
 from jaxckpt.errors import CorruptError, NotFoundError
 from jaxckpt.format import names, values
 from jaxckpt.format.checkpoint import Checkpoint
-from jaxckpt.format.contents import decode_contents, index_sources
+from jaxckpt.format.contents import decode_contents, decode_scopes, index_sources
+from jaxckpt.format.leaves import stored_leaves
 from jaxckpt.format.manifest import Manifest, read_manifest
 from jaxckpt.format.one_file import OneFileData, open_data
 from jaxckpt.format.payload import Payload
@@ -32,8 +33,10 @@ class NativeCheckpoint(Checkpoint):
                 contents = decode_version_1(manifest, payload_of)
             else:
                 contents = decode_contents(manifest, payload_of(index_sources(manifest)))
+            scopes = decode_scopes(manifest, contents)
         self.payload, tree, object_arrays, self._objects = contents
         super().__init__(location, "jaxckpt", tree, manifest.step)
+        self.scopes = scopes
         self.saved_at = manifest.saved_at
         self.metrics = manifest.metrics
         self.metadata = manifest.metadata
@@ -63,8 +66,14 @@ class NativeCheckpoint(Checkpoint):
             sorted(files),
             self.location.requests_at_once,
         )
-        for _ in read([Request(array) for array in self.object_arrays]):
+        for _ in read([Request(array) for array in self.arrays_outside_the_tree()]):
             pass
+
+    def arrays_outside_the_tree(self) -> list[LazyArray]:
+        """Those in pickled objects, and the other hosts' or replicas' values of a leaf."""
+        others = stored_leaves([scope.values for scope in self.scopes])
+        arrays = [leaf.value for leaf in others if isinstance(leaf.value, LazyArray)]
+        return [*self.object_arrays, *arrays]
 
     def close(self) -> None:
         self.payload.close()

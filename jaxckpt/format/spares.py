@@ -140,8 +140,10 @@ class _Donor:
         payload = self.checkpoint.payload
         places: dict[str, list[tuple[FileRecord, int]]] = {}
         with contextlib.suppress(CheckpointError):
-            payload.indexes(payload.hosts)  # In parallel. The loop below finds them cached.
-        arrays = [*self._arrays.values(), *self.checkpoint.object_arrays]
+            payload.indexes(payload.hosts)  # In parallel. The lines below find them cached.
+        arrays = list(self._arrays.values())
+        with contextlib.suppress(CheckpointError):
+            arrays += self.checkpoint.arrays_outside_the_tree()
         for array in arrays:
             if isinstance(array, ChunkedArray):
                 with contextlib.suppress(CheckpointError):

@@ -40,18 +40,28 @@ def run(tmp_path, is_frozen):
 
 
 def outcome(run, damaged):
-    """Checks a restore and an explicit load of step 2, and says which of the two cases it is."""
+    """Checks a restore and an explicit load of step 2, and says which of three cases it is."""
     with warnings_heard() as heard:
         found = newest(run, allow_pickle=True)
     if found == (2, 2):
-        assert version_of(jaxckpt.load(run, step=2, allow_pickle=True)) == 2
-        return "harmless"
+        assert version_of(jaxckpt.load(run, allow_pickle=True)) == 2
+        if not heard:
+            return "harmless"
+        assert any(file.name in warning for file in damaged for warning in heard), heard
+        return "copied"
     assert found == (1, 1)
     assert any(file.name in warning for file in damaged for warning in heard), heard
     with pytest.raises(CorruptError) as caught:
         jaxckpt.load(run, step=2, allow_pickle=True)
     assert any(file.name in str(caught.value) for file in damaged)
+    with pytest.raises(CorruptError, match="pass step=1"):
+        jaxckpt.load(run, allow_pickle=True)
     return "fell back"
+
+
+def expected_outcome(file):
+    """Step 1 has the same bytes as the file of the frozen leaf."""
+    return "copied" if file.stat().st_nlink > 1 else "fell back"
 
 
 def each_version_of(file, contents):
@@ -87,13 +97,14 @@ def other_harm(data):
 def test_harm_to_any_file_is_noticed_or_harmless(run, harm):
     for file in sorted(step_folder(run, 2).iterdir()):
         seen = {outcome(run, [file]) for _ in each_version_of(file, harm)}
-        assert "fell back" in seen
+        assert seen - {"harmless"} == {expected_outcome(file)}
         # Only the header of a file of arrays is not needed to restore it.
         assert "harmless" not in seen or file.suffix == ".safetensors"
 
 
 def test_a_deleted_file_is_damage_unless_it_is_the_manifest(run, tmp_path):
     for file in sorted(step_folder(run, 2).iterdir()):
+        expected = expected_outcome(file)
         file.rename(tmp_path / "away")
         if file.name == names.MANIFEST:
             with warnings_heard() as heard:
@@ -101,9 +112,9 @@ def test_a_deleted_file_is_damage_unless_it_is_the_manifest(run, tmp_path):
             with pytest.raises(NotFoundError):
                 jaxckpt.load(run, step=2)
         else:
-            assert outcome(run, [file]) == "fell back"
+            assert outcome(run, [file]) == expected
             file.mkdir()
-            assert outcome(run, [file]) == "fell back"
+            assert outcome(run, [file]) == expected
             file.rmdir()
         (tmp_path / "away").rename(file)
 
@@ -115,7 +126,7 @@ def test_a_file_swapped_for_any_other_is_noticed_or_harmless(run):
         for content in each_version_of(file, lambda own, others=others: set(others) - {own}):
             # Another step's manifest is sound in itself: what is missing are the files it names.
             is_manifest = file.name == names.MANIFEST and content.startswith(b'{"checksum"')
-            assert outcome(run, everything if is_manifest else [file]) == "fell back"
+            assert outcome(run, everything if is_manifest else [file]) == expected_outcome(file)
 
 
 def test_a_whole_step_under_another_number_is_not_taken_for_that_step(run):
