@@ -15,26 +15,33 @@ from typing import Any
 from absl.app import UsageError
 from ml_collections import ConfigDict
 
+from jaxckpt.redaction import redact
 from jaxckpt.runner.flagfiles import read_text
-from jaxckpt.runner.yaml_files import Exponent, parse_yaml
+from jaxckpt.runner.json_files import parse_json
+from jaxckpt.runner.yaml_files import LineError, Unquoted, parse_yaml
 from jaxckpt.trackers.values import to_json
 
 
-def apply_config_file(config: ConfigDict, argument: str) -> None:
-    """Changes the fields that the file names. `argument` is `FILE`, or `FILE.py:ARGUMENT`."""
+def apply_config_file(config: ConfigDict, argument: str) -> list[str]:
+    """Changes the fields that the file names, and returns their dotted names.
+
+    `argument` is `FILE`, or `FILE.py:ARGUMENT`.
+    """
     found = re.fullmatch(r"(.*?\.py):(.*)", argument, re.DOTALL)
     name, *arguments = found.groups() if found else (argument,)
     path = Path(name).expanduser()
     text = read_text(path)
     try:
-        given = _parse(path, text, arguments)
+        given = _parse(path, text, arguments, config)
     except UsageError:
         raise
+    except LineError as error:
+        raise UsageError(f"{path}, line {error.line}: {error}") from error
     except Exception as error:  # the user's own code can raise anything
         raise UsageError(f"cannot read {path}: {type(error).__name__}: {error}") from error
     if not isinstance(given, Mapping | ConfigDict):
         raise UsageError(f"{path} must give names with their values, not {type(given).__name__}")
-    _merge(config, given, path, "")
+    return _merge(config, given, path, "")
 
 
 def check_field(config: ConfigDict, name: str, where: object) -> None:
@@ -74,7 +81,7 @@ def _fields(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}", value
 
 
-def _parse(path: Path, text: str, arguments: list[str]) -> Any:
+def _parse(path: Path, text: str, arguments: list[str], config: ConfigDict) -> Any:
     match path.suffix.lower():
         case ".py":
             module = sys.modules["jaxckpt_config"] = types.ModuleType("jaxckpt_config")
@@ -84,13 +91,33 @@ def _parse(path: Path, text: str, arguments: list[str]) -> Any:
                 raise UsageError(f"{path} must define get_config()")
             return module.get_config(*arguments)
         case ".json":
-            return json.loads(text)
+            return parse_json(text)
         case ".yaml" | ".yml":
-            return parse_yaml(text) or {}
+            return _as_meant(parse_yaml(text), config, "") or {}
     raise UsageError(f"--config takes a .py, .json or .yaml file, not {path}")
 
 
-def _merge(config: ConfigDict, given: Any, path: Path, prefix: str) -> None:
+def _as_meant(value: Any, default: Any, name: str, *, in_list: bool = False) -> Any:
+    """Replaces each `Unquoted` in a YAML file's value with what it means for its field."""
+    if isinstance(value, Unquoted):
+        return value.meaning(default, name, in_list=in_list)
+    if isinstance(value, dict):
+        defaults = default if isinstance(default, Mapping | ConfigDict) else {}
+        prefix = f"{name}." if name else ""
+        return {
+            key: _as_meant(each, defaults.get(key), f"{prefix}{key}") for key, each in value.items()
+        }
+    if isinstance(value, list):
+        items = default if isinstance(default, list | tuple) else ()
+        return [
+            _as_meant(each, _default_item(items, at, len(value)), f"{name}[{at}]", in_list=True)
+            for at, each in enumerate(value)
+        ]
+    return value
+
+
+def _merge(config: ConfigDict, given: Any, path: Path, prefix: str) -> list[str]:
+    names = []
     # Where the experiment names no defaults, the file is free to name any fields.
     takes_any = len(config) == 0
     for key, value in given.items():
@@ -100,8 +127,9 @@ def _merge(config: ConfigDict, given: Any, path: Path, prefix: str) -> None:
         default = config.get(key)
         try:
             if isinstance(default, ConfigDict) and isinstance(value, Mapping | ConfigDict):
-                _merge(default, value, path, f"{name}.")
+                names += _merge(default, value, path, f"{name}.")
                 continue
+            names.append(name)
             converted = _like(default, value, path, name)
             config[key] = converted
             if isinstance(given, ConfigDict) and converted is value:
@@ -110,13 +138,13 @@ def _merge(config: ConfigDict, given: Any, path: Path, prefix: str) -> None:
         except (TypeError, ValueError, OverflowError) as error:
             wanted = "a group of fields" if isinstance(default, ConfigDict) else type(default)
             wanted = getattr(wanted, "__name__", wanted)
-            raise UsageError(f"{path}: {name} must be {wanted}, not {value!r}") from error
+            shown = redact(value, name)
+            raise UsageError(f"{path}: {name} must be {wanted}, not {shown!r}") from error
+    return names
 
 
 def _like(default: Any, value: Any, path: Path, name: str) -> Any:
     """JSON and YAML have no tuples, and do not tell an int from a float as the program does."""
-    if isinstance(value, Exponent):
-        value = value.text if isinstance(default, str) else float(value)
     if isinstance(default, list | tuple | None) and type(value) in (list, tuple):
         items = [
             _item_like(_default_item(default or (), at, len(value)), item, path, f"{name}[{at}]")
@@ -157,7 +185,8 @@ def _item_like(default: Any, item: Any, path: Path, name: str) -> Any:
         return float(converted) if type(default) is int and type(converted) is str else converted
     except ValueError:
         logging.getLogger("jaxckpt").warning(
-            "%s: %s is the text %r, where the default has %r.", path, name, item, default
+            "%s: %s is the text %r, where the default has %r.",
+            *(path, name, redact(item, name), default),
         )
     except (TypeError, OverflowError):
         pass

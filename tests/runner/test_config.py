@@ -130,3 +130,76 @@ def test_a_flag_for_a_whole_list_says_what_works():
     check_field(config, "widths[0]", "--config.widths[0]")
     with pytest.raises(UsageError, match=r"cannot set a whole list.*widths\[0\]"):
         check_field(config, "widths", "--config.widths")
+
+
+@pytest.mark.parametrize(
+    ("default", "typed", "meant"),
+    [
+        (1, "010", 10),
+        (1, "-08", -8),
+        (0.5, "010", 10.0),
+        ((1,), "[010, 0x10, 0o10]", (10, 16, 8)),
+        (0.5, "-.inf", float("-inf")),
+        (True, "off", False),
+        ("a", "010", "010"),
+        ("a", "1:30", "1:30"),
+        ("a", "1.10", "1.10"),
+        ("a", "no", "no"),
+        ("a", "2026-01-02", "2026-01-02"),
+        ("a", "\u201cmy run\u201d", "my run"),
+        ("a", "$SCRATCH/data", "/disk/data"),
+        ("a", "'$SCRATCH/data'", "$SCRATCH/data"),
+        ("a", "Solve $x$ for \u201cme\u201d", "Solve $x$ for \u201cme\u201d"),
+        (["a"], "[no, 1.10, 007, 64]", ["no", "1.10", "007", 64]),
+        (None, "1:30", "1:30"),
+        (None, "None", None),
+        (None, "!!str 010", "010"),
+        ([], "[{on: 1e3, 2: yes}]", [{"on": 1000.0, 2: True}]),
+    ],
+)
+def test_a_yaml_value_is_taken_as_it_was_meant(tmp_path, monkeypatch, default, typed, meant):
+    monkeypatch.setenv("SCRATCH", "/disk")
+    config = apply(tmp_path, "c.yaml", f"field: {typed}", config=ConfigDict({"field": default}))
+    assert repr(config.field) == repr(meant)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("c.yaml", "model:\n  steps: 2\nmodel:\n  shape: [1]", "3: model is already .* line 1"),
+        ("c.yaml", "model:\n  steps: 2\n  'steps': 3", "3: steps is already .* line 2"),
+        ("c.json", '{"model": {"steps": 2,\n "steps"\n: 3}}', "2: steps is already .* line 1"),
+        ("c.json", '{"name": "{\\"", "model": {},\n"name": "b"}', "2: name is already"),
+        ("c.json", '{\n"rate": 010}', "2: Expecting"),
+        ("c.yaml", "\nmodel: {steps: 1:30}", "2: model.steps must be a plain number"),
+        ("c.yaml", "\nrate: 0,5", "2: rate must be a plain number"),
+        ("c.yaml", "\nmodel: {shape: [3 4]}", r"2: model.shape\[0\] must be a plain number"),
+        ("c.yaml", "\nextra: 010", "2: extra could be a number or text"),
+        ("c.yaml", "\nname: $UNSET/a", r"2: name uses \$UNSET, which is not set"),
+        ("c.yaml", "rate: 1\n---\nrate: 2", "2: expected a single document"),
+    ],
+)
+def test_what_could_be_misread_is_refused_with_its_line(tmp_path, monkeypatch, name, text, message):
+    monkeypatch.delenv("UNSET", raising=False)
+    config = ConfigDict(defaults().to_dict() | {"extra": None})
+    with pytest.raises(UsageError, match=f"{name}, line {message}"):
+        apply(tmp_path, name, text, config=config)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.yaml", "a: &base {x: 1, y: 2}\nb: {<<: *base, y: 3}"),
+        ("c.json", '{"a": {"x": 1, "y": 2}, "b": {"x": 1, "y": 3}}'),
+    ],
+)
+def test_a_key_may_come_again_in_another_group_or_after_a_merge(tmp_path, name, text):
+    config = apply(tmp_path, name, text, config=ConfigDict())
+    assert config.to_dict() == {"a": {"x": 1, "y": 2}, "b": {"x": 1, "y": 3}}
+
+
+@pytest.mark.parametrize("text", ["api_key: s3cr3t: x", "api_key: [s3cr3t]", "api_key: 's3cr3t"])
+def test_an_error_about_a_secret_does_not_repeat_it(tmp_path, text):
+    with pytest.raises(UsageError) as refusal:
+        apply(tmp_path, "c.yaml", text, config=ConfigDict({"api_key": ""}))
+    assert "s3cr3t" not in str(refusal.value)
