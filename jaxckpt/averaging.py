@@ -62,6 +62,7 @@ def average(
 
     Raises:
         MismatchError: The checkpoints differ in their names, shapes or dtypes.
+        ConflictError: A run has diverged, and `step` is not given.
         CorruptError: One is damaged. No other is taken in its place.
 
     Example:
@@ -85,9 +86,9 @@ def average(
     if not locations:
         raise ValueError("average needs at least one path.")
     for location in locations[:-1]:
-        with open_exactly(location, step) as checkpoint:
+        with open_exactly(location, step, refuse_diverged=True) as checkpoint:
             running.add(checkpoint.tree, checkpoint.location)
-    with open_exactly(locations[-1], step) as checkpoint:
+    with open_exactly(locations[-1], step, refuse_diverged=True) as checkpoint:
         running.add(checkpoint.tree, checkpoint.location)
         will_be_cast = like is not None and options.dtypes == "template"
         mean = Reworked(checkpoint, running.result(checkpoint.tree, unrounded=will_be_cast))

@@ -1,16 +1,33 @@
-"""Whether a checkpoint is healthy, as pure functions."""
+"""Whether a checkpoint is healthy, and which ones a run can go back to. Nothing here does I/O.
+
+A leaf that holds NaN or infinity counts only if it was finite in an earlier checkpoint. So a mask
+of `-inf`, or a best score that starts as NaN, neither makes a step unhealthy nor hides anything.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 
+class NonFinite(NamedTuple):
+    """How much of one leaf is NaN or infinite. A Python number is one block."""
+
+    nan_blocks: int
+    infinite_blocks: int
+    """Blocks that hold an infinity, and no NaN."""
+    was_finite: bool = False
+    """An earlier checkpoint of the run had this leaf, with only finite values."""
+
+
 class StepSummary(NamedTuple):
+    """What retention and `jaxckpt ls` need to know of one checkpoint."""
+
     step: int
     saved_at: float
     metrics: Mapping[str, float]
-    nan_in: str | None = None
-    """An array in whose sample there was a NaN."""
+    unhealthy_leaves: Mapping[str, NonFinite] = MappingProxyType({})
+    """The leaves that were finite before, and no longer are."""
 
     @property
     def ailment(self) -> str | None:
@@ -19,16 +36,52 @@ class StepSummary(NamedTuple):
 
     @property
     def symptoms(self) -> list[str]:
-        return [
-            f"its metric {name!r} is {value}"
-            for name, value in self.metrics.items()
-            if isinstance(value, float) and not math.isfinite(value)
-        ] + ([] if self.nan_in is None else [f"its array {self.nan_in!r} holds NaN"])
+        found = []
+        for name, value in self.metrics.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                found.append(f"its metric {name!r} is {value}")
+        for name, leaf in self.unhealthy_leaves.items():
+            found.append(f"its leaf {name!r} holds {'NaN' if leaf.nan_blocks else 'infinity'}")
+        return found
+
+    @property
+    def unhealthy_blocks(self) -> int:
+        leaves = self.unhealthy_leaves.values()
+        return sum(leaf.nan_blocks + leaf.infinite_blocks for leaf in leaves)
 
 
 def healthiest(saved: Iterable[StepSummary]) -> StepSummary | None:
-    """The newest healthy step. In a run that always had some symptom, the newest with fewest."""
+    """Returns the newest healthy step. If there is none, the newest with the fewest symptoms."""
     newest_first = sorted(saved, key=lambda each: each.step, reverse=True)
-    # Every save asks, and seldom has to look past the newest of the run's steps.
-    healthy = next((each for each in newest_first if not each.symptoms), None)
-    return healthy or min(newest_first, key=lambda each: len(each.symptoms), default=None)
+    return min(newest_first, key=lambda each: len(each.symptoms), default=None)
+
+
+class RecoveryPoints:
+    """Follows a run's steps, oldest first, and tells which ones it may need to go back to.
+
+    One is the last healthy step. But a stray NaN, as in a history, makes every later step
+    unhealthy, and the run may train well for days. So the other is the last step before the
+    unhealthy blocks at least doubled.
+    """
+
+    def __init__(self, saved: Iterable[StepSummary] = ()) -> None:
+        self.last_healthy: StepSummary | None = None
+        self.before_spread: StepSummary | None = None
+        self._newest: StepSummary | None = None
+        for summary in sorted(saved, key=lambda each: each.step):
+            self.add(summary)
+
+    def add(self, summary: StepSummary) -> None:
+        self.last_healthy = healthiest([summary, self.last_healthy or summary])
+        earlier = [each for each in (self._newest, self.before_spread) if each is not None]
+        self._newest, self.before_spread = summary, None
+        for candidate in earlier:
+            if summary.unhealthy_blocks >= max(1, 2 * candidate.unhealthy_blocks):
+                self.before_spread = candidate
+                break
+
+    @property
+    def steps(self) -> set[int]:
+        """The steps to keep. The newest is among them, as the next one may be unhealthy."""
+        points = (self.last_healthy, self.before_spread, self._newest)
+        return {each.step for each in points if each is not None}

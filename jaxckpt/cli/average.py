@@ -6,6 +6,7 @@ from jaxckpt.cli import export, sources
 from jaxckpt.cli.terminal import Report, UsageError, progress
 from jaxckpt.format.checkpoint import Reworked
 from jaxckpt.run.choosing import Step
+from jaxckpt.run.health import check_not_diverged
 from jaxckpt.storage import Location
 from jaxckpt.text import counted
 from jaxckpt.transforms.average import RunningAverage
@@ -20,7 +21,7 @@ def run(args: argparse.Namespace) -> Report:
     taken, titles = [], []
     with progress("averaging", len(inputs), "") as bar:
         for number, (path, step) in enumerate(inputs, 1):
-            with sources.opened(path, step) as checkpoint:
+            with sources.opened(path, step, refuse_diverged=True) as checkpoint:
                 running.add(checkpoint.tree, checkpoint.location)
                 taken.append(sources.identity(checkpoint))
                 titles.append(f"  {sources.title(checkpoint)}")
@@ -42,7 +43,9 @@ def _inputs(args: argparse.Namespace) -> list[tuple[Location, Step]]:
         raise UsageError("--last is for one run's folder, and without --step.")
     if args.step or len(paths) > 1:
         return [(path, step) for path in paths for step in args.step or [None]]
-    steps = [choice.step for choice in sources.all_in(paths[0]) if choice.step is not None]
+    choices = sources.all_in(paths[0])
+    check_not_diverged(paths[0], choices[-1])
+    steps = [choice.step for choice in choices if choice.step is not None]
     if len(steps) < (args.last or 2):
         held = counted(len(steps), "step") if steps else "one checkpoint"
         raise UsageError(

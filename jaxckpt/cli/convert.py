@@ -9,7 +9,8 @@ from jaxckpt.cli.terminal import Report
 def run(args: argparse.Namespace) -> Report:
     if args.all_steps:
         return convert_run.run(args)
-    with sources.opened(sources.place(args, args.source), args.step) as checkpoint:
+    source = sources.place(args, args.source)
+    with sources.opened(source, args.step, refuse_diverged=True) as checkpoint:
         report = export.write(export.from_flags(args, args.destination), checkpoint, {})
     return Report(
         {"source": sources.identity(checkpoint)} | report.data,

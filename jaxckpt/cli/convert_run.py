@@ -15,6 +15,7 @@ from jaxckpt.format.checksums import checksums_of
 from jaxckpt.interop import orbax_export
 from jaxckpt.interop.layouts import SHARD
 from jaxckpt.run.finding import open_choice, open_exactly
+from jaxckpt.run.health import check_not_diverged
 from jaxckpt.text import counted
 from jaxckpt.transforms.select import leaves_in
 from jaxckpt.wording import to_replace_it
@@ -32,6 +33,9 @@ def run(args: argparse.Namespace) -> Report:
     choices = [each for each in sources.all_in(source) if each.kind != "single"]
     if not choices:
         raise NotFoundError(f"{source} is not a run's folder: it holds no numbered steps.")
+    # A copy in our own format keeps the record of the NaN, so its readers refuse in their turn.
+    if output.format != "jaxckpt":
+        check_not_diverged(source, choices[-1])
     lines, written, present = [], [], []
     for choice in choices:
         step = choice.step or 0

@@ -19,7 +19,7 @@ from jaxckpt.arrays.streaming import BATCH_SIZE, Content, Progress, bytes_in_ord
 from jaxckpt.buffers import DEVICE_ALIGNMENT, PAGE, Bytes, allocate
 from jaxckpt.errors import CorruptError
 from jaxckpt.format.checksums import LARGEST_BLOCK, checksum, checksums_in, hashed
-from jaxckpt.format.nan_sample import NanSample
+from jaxckpt.format.scanning import Scan
 from jaxckpt.storage import Location
 
 LARGEST_HEADER = 100_000_000
@@ -88,9 +88,8 @@ class ArrayFile:
         *starts, size = itertools.accumulate((tensor.size for tensor in ordered), initial=0)
         return cls(ordered, starts, size)
 
-    @property
-    def dtypes(self) -> list[np.dtype[Any]]:
-        return [tensor.dtype for tensor in self.tensors]
+    def new_scan(self) -> Scan:
+        return Scan([each.dtype for each in self.tensors], [each.block for each in self.tensors])
 
     def entries(self) -> str:
         """The header's members that describe tensors."""
@@ -132,19 +131,20 @@ class FilledFile(NamedTuple):
         checksums: list[list[str]] | None = None,
         progress: Progress = unwatched,
         batch_size: int = BATCH_SIZE,
-        sample: NanSample | None = None,
+        scan: Scan | None = None,
     ) -> Generator[Bytes, None, None]:
-        """All that follows the header. That list is filled with each tensor's checksums."""
-        if checksums is None:
-            runs = bytes_in_order(self.contents, batch_size)
-        else:
+        """Yields all that follows the header, and meanwhile fills `checksums` and `scan`."""
+        runs = bytes_in_order(self.contents, batch_size)
+        if checksums is not None:
             checksums.clear()
-            blocks = [tensor.block for tensor in self.layout.tensors]
-            runs = hashed(self.contents, blocks, checksums, batch_size)
+            chunks = [(tensor.size, tensor.block) for tensor in self.layout.tensors]
+            runs = hashed(runs, chunks, checksums)
+        if scan:
+            scan.restart()
         with contextlib.closing(runs):
             for number, run in runs:
-                if sample:
-                    sample.add(number, run)
+                if scan:
+                    scan.add(number, run)
                 progress(run.size)
                 yield run
 

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
@@ -15,6 +15,9 @@ LARGEST_BLOCK = 4 * MIB
 _SMALLEST_BLOCK = 128 << 10
 _MOST_LAYERS = 256
 _WORTH_RELEASING_THE_GIL = 1 << 16
+
+NumberedRuns: TypeAlias = Generator[tuple[int, Bytes], None, None]
+"""The bytes of some chunks in order, as `bytes_in_order` yields them."""
 
 
 def block_size_for(chunk_size: int, rows: int) -> int:
@@ -63,18 +66,22 @@ class _BlockChecksums:
 
 
 def hashed(
-    contents: Sequence[Content], blocks: Sequence[int], found: list[list[str]], batch_size: int
-) -> Generator[tuple[int, Bytes], None, None]:
-    """As `bytes_in_order`. Each content's checksums are added to `found`."""
+    runs: NumberedRuns, chunks: Sequence[tuple[int, int]], found: list[list[str]]
+) -> NumberedRuns:
+    """Passes the runs on, and adds each chunk's checksums to `found`.
+
+    `chunks` has the size of each chunk, and that of its blocks.
+    """
     hasher = _BlockChecksums(LARGEST_BLOCK, 0)
-    with contextlib.closing(bytes_in_order(contents, batch_size)) as runs:
+    with contextlib.closing(runs):
         for number, run in runs:
+            size, block = chunks[number]
             if number < len(found):
                 hasher.add(run)
-            elif 0 < (size := contents[number].nbytes) == run.size <= blocks[number]:
+            elif 0 < size == run.size <= block:
                 found.append([checksum(run)])  # The usual case, for the many small arrays.
             else:
-                hasher = _BlockChecksums(blocks[number], size)
+                hasher = _BlockChecksums(block, size)
                 found.append(hasher.done)
                 hasher.add(run)
             yield number, run
@@ -98,7 +105,7 @@ def checksums_of(
     contents: Sequence[Content], blocks: Sequence[int] = (), batch_size: int = BATCH_SIZE
 ) -> list[list[str]]:
     found: list[list[str]] = []
-    collections.deque(
-        hashed(contents, blocks or [LARGEST_BLOCK] * len(contents), found, batch_size), 0
-    )
+    sizes = [content.nbytes for content in contents]
+    chunks = list(zip(sizes, blocks or [LARGEST_BLOCK] * len(contents), strict=True))
+    collections.deque(hashed(bytes_in_order(contents, batch_size), chunks, found), 0)
     return found

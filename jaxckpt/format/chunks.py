@@ -7,7 +7,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,14 @@ from jaxckpt.threads import as_finished, threads_within
 
 _READ_IN_PLACE = MIB // 4
 _LARGEST_GAP = 16 << 10
+
+
+class StoredBlock(NamedTuple):
+    """Where the bytes under one checksum start."""
+
+    file: FileRecord
+    offset: int
+    checksum: str
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -47,15 +55,15 @@ class ChunkedArray(LazyArray):
         writer, block = self.grid.writer(chunk), self.grid.block
         return self.payload.chunk(writer, self.number, chunk, size, block)[3]
 
-    def blocks(self) -> Iterator[tuple[FileRecord, int, str]]:
-        """Yields the file, the offset and the checksum of each block, chunk by chunk."""
+    def blocks(self) -> Iterator[StoredBlock]:
+        """Yields its blocks, chunk by chunk. It reads only the indexes."""
         grid = self.grid
         for chunk in range(grid.chunk_count if self.nbytes else 0):
             size = boxes.volume(grid.box(chunk)) * self.dtype.itemsize
             stored = self.payload.chunk(grid.writer(chunk), self.number, chunk, size, grid.block)
             file, offset, _, checksums = stored
             for number, block_checksum in enumerate(checksums):
-                yield file, offset + number * grid.block, block_checksum
+                yield StoredBlock(file, offset + number * grid.block, block_checksum)
 
     def read_many(self, requests: Sequence[Any], memory: int | None) -> Arrivals:
         """Yields each result as soon as its last block is in and checked."""

@@ -1,12 +1,13 @@
 """One host's index: its files, where its chunks are in them, and its `PerHost` values."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from jaxckpt.format import names
 from jaxckpt.format.array_file import ArrayFile
-from jaxckpt.format.nan_sample import NanSample
 from jaxckpt.format.values import count, expect
+from jaxckpt.health import NonFinite
 
 
 class FileRecord(NamedTuple):
@@ -31,22 +32,28 @@ class Index(NamedTuple):
 
 
 class WrittenFile(NamedTuple):
+    """A file of this save, with what was learned from its bytes."""
+
     layout: ArrayFile
     head: int
     checksum: str
     checksums: Sequence[list[str]]
     """For each tensor."""
-    nan_in: str | None = None
-    """The key of a tensor in whose sample there was a NaN."""
+    nonfinite: Mapping[int, NonFinite] = MappingProxyType({})
+    """The tensors that hold NaN or infinity, by their place in the file."""
     is_reused: bool = False
+    nan_in: None = None
+
+    @classmethod
+    def of(
+        cls, layout: ArrayFile, checksums: Sequence[list[str]], nonfinite: Mapping[int, NonFinite]
+    ) -> "WrittenFile":
+        """For a file that starts with its layout's own header, as those in a folder do."""
+        return cls(layout, len(layout.header), layout.header_checksum, checksums, nonfinite)
 
     @property
     def size(self) -> int:
         return self.head + self.layout.data_size
-
-    def with_nan_of(self, sample: NanSample) -> "WrittenFile":
-        tensor = sample.tensor_with_nan()
-        return self if tensor is None else self._replace(nan_in=self.layout.tensors[tensor].key)
 
 
 def encode_index(files: Sequence[WrittenFile], own: Any) -> dict[str, Any]:

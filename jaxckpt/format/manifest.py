@@ -9,7 +9,7 @@ from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.format import keep_rules, names, values
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.values import count, expect
-from jaxckpt.health import StepSummary
+from jaxckpt.health import NonFinite, StepSummary
 from jaxckpt.limits import MAX_LEAVES, MAX_MANIFEST_BYTES
 from jaxckpt.policy import BestRule, Lasting
 from jaxckpt.storage import Location
@@ -18,7 +18,7 @@ VERSION = 3
 _SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{32})",')
 _LABELS = {
     "checksum", "format", "version", "token", "follows", "step", "saved_at", "hosts", "metrics",
-    "metadata", "best", *keep_rules.MEMBERS, "nan_in", "keyed", "provenance",
+    "metadata", "best", *keep_rules.MEMBERS, "nan_in", "nonfinite", "keyed", "provenance",
 }  # fmt: skip
 
 
@@ -37,7 +37,10 @@ class Manifest:
     lasting: tuple[Lasting, ...] = ()
     rules: keep_rules.RunRules = keep_rules.NO_RULES
     """Which steps the run keeps."""
+    nonfinite: Mapping[str, NonFinite] | None = None
+    """The leaves that hold NaN or infinity. None in formats 1 and 2, which had no scan."""
     nan_in: str | None = None
+    """Only in format 2: a chunk in whose sample there was a NaN."""
     is_keyed: bool = False
     """No mapping whose keys could be found is stored by position."""
     provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -58,7 +61,10 @@ class Manifest:
 
     def summary(self, step: int) -> StepSummary:
         """`step` is its folder's number: a checkpoint that was moved there may have none."""
-        return StepSummary(step, self.saved_at, self.metrics, self.nan_in)
+        leaves = {name: leaf for name, leaf in (self.nonfinite or {}).items() if leaf.was_finite}
+        if self.nan_in is not None:
+            leaves[self.nan_in] = NonFinite(1, 0, was_finite=True)
+        return StepSummary(step, self.saved_at, self.metrics, leaves)
 
 
 def read_manifest(folder: Location, *, with_contents: bool = True) -> Manifest:
@@ -97,8 +103,11 @@ def dumps(manifest: Manifest) -> bytes:
         "best": manifest.best and manifest.best._asdict(),
     }
     labels |= keep_rules.encode(manifest.rules, manifest.step, manifest.version)
-    if manifest.version > 1:
+    if manifest.version == 2:
         labels["nan_in"] = values.encode(manifest.nan_in)
+    if manifest.nonfinite is not None:
+        leaves = manifest.nonfinite.items()
+        labels["nonfinite"] = [[values.encode(name), *leaf] for name, leaf in leaves]
     if manifest.provenance:
         labels["provenance"] = values.encode(manifest.provenance)
     if manifest.is_keyed:
@@ -139,6 +148,7 @@ def _labels(document: dict[str, Any]) -> Manifest:
         metadata=expect(dict, values.decode(document["metadata"])),
         best=None if best is None else BestRule(expect(str, best["metric"]), best["mode"]),
         rules=keep_rules.decode(document),
+        nonfinite=_nonfinite(document),
         nan_in=None if nan_in is None else expect(str, nan_in),
         is_keyed=document.get("keyed") is True,
         provenance=expect(dict, values.decode(document.get("provenance", {}))),
@@ -151,6 +161,16 @@ def _labels(document: dict[str, Any]) -> Manifest:
     ):
         raise ValueError("a field is out of range")
     return manifest
+
+
+def _nonfinite(document: dict[str, Any]) -> dict[str, NonFinite] | None:
+    if "nonfinite" not in document:
+        return None
+    leaves = {}
+    for name, nan_blocks, infinite_blocks, was_finite in expect(list, document["nonfinite"]):
+        leaf = NonFinite(count(nan_blocks), count(infinite_blocks), expect(bool, was_finite))
+        leaves[expect(str, values.decode(name))] = leaf
+    return leaves
 
 
 def _payload(token: str, contents: Mapping[str, Any]) -> tuple[list[str], int | None]:

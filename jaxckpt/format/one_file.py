@@ -1,22 +1,24 @@
 """A whole checkpoint as one safetensors file, with the manifest in its header."""
 
 import contextlib
-import itertools
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
-from jaxckpt.arrays.streaming import BATCH_SIZE, Progress
-from jaxckpt.buffers import Array
-from jaxckpt.errors import CheckpointError, CorruptError, UnsupportedError
+from jaxckpt.arrays.streaming import Progress, bytes_in_order
+from jaxckpt.buffers import Array, Bytes
+from jaxckpt.errors import CheckpointError, ConflictError, CorruptError, UnsupportedError
 from jaxckpt.format import manifest as manifests
 from jaxckpt.format.array_file import LARGEST_HEADER, FileChunks, FilledFile
 from jaxckpt.format.checksums import checksum, hashed
 from jaxckpt.format.index import WrittenFile
 from jaxckpt.format.manifest import Manifest
+from jaxckpt.format.padding import with_zeroed_padding
 from jaxckpt.format.removal import abandoned, delete_payload
+from jaxckpt.health import NonFinite
 from jaxckpt.storage import Location, Source
 from jaxckpt.storage.base import TEMPORARY_NAME
+from jaxckpt.text import listing
 from jaxckpt.threads import IO_THREADS, run_all
 
 _METADATA_KEY = "jaxckpt"
@@ -82,9 +84,7 @@ def write_one_file(
 ) -> None:
     """The header comes first and holds the checksums, so they take a pass of their own."""
     layout = file.layout
-    written = WrittenFile(
-        layout, 0, checksum(layout.entries().encode()), _checksums(file, progress)
-    )
+    written = _first_pass(file, progress)
     header = layout.header_with({_METADATA_KEY: manifests.dumps(manifest_for(written)).decode()})
     if len(header) > LARGEST_HEADER:
         raise UnsupportedError(
@@ -93,26 +93,63 @@ def write_one_file(
         )
     folder = location.parent
     folder.make_folder()
-    with FileChunks(header, lambda: file.data(progress=progress)) as chunks:
+    with FileChunks(header, lambda: _second_pass(file, written, location, progress)) as chunks:
         location.publish(chunks, len(header) + layout.data_size, replace=replace)
     with contextlib.suppress(CheckpointError):
         temporary = [entry for entry in folder.entries() if TEMPORARY_NAME.fullmatch(entry.name)]
         delete_payload(folder, abandoned(folder, temporary))
 
 
-def _checksums(file: FilledFile, progress: Progress) -> list[list[str]]:
-    count, threads = len(file.contents), IO_THREADS if file.is_at_hand else 1
+def _first_pass(file: FilledFile, progress: Progress) -> WrittenFile:
+    """Hashes and scans the values. Each thread takes a share of the tensors."""
+    layout, count = file.layout, len(file.contents)
+    threads = IO_THREADS if file.is_at_hand else 1
 
-    def of_share(thread: int) -> list[list[str]]:
-        share = slice(count * thread // threads, count * (thread + 1) // threads)
-        found: list[list[str]] = []
-        for _, run in hashed(
-            file.contents[share],
-            [each.block for each in file.layout.tensors[share]],
-            found,
-            BATCH_SIZE,
-        ):
+    def of_share(thread: int) -> tuple[list[list[str]], dict[int, NonFinite]]:
+        first, stop = count * thread // threads, count * (thread + 1) // threads
+        found, scan = list[list[str]](), layout.new_scan()
+        for number, run in _hashed_runs(file, slice(first, stop), found):
+            scan.add(first + number, run)
             progress(run.size)
-        return found
+        return found, scan.finish()
 
-    return list(itertools.chain(*run_all(of_share, range(threads))))
+    checksums, nonfinite = [], {}
+    for share_checksums, share_nonfinite in run_all(of_share, range(threads)):
+        checksums += share_checksums
+        nonfinite |= share_nonfinite
+    return WrittenFile(layout, 0, checksum(layout.entries().encode()), checksums, nonfinite)
+
+
+def _second_pass(
+    file: FilledFile, first_pass: WrittenFile, location: Location, progress: Progress
+) -> Generator[Bytes, None, None]:
+    """Yields the data. It raises before the last run if the data has other checksums by now."""
+    found: list[list[str]] = []
+    left = file.layout.data_size
+    with contextlib.closing(_hashed_runs(file, slice(None), found)) as runs:
+        for _, run in runs:
+            left -= run.size
+            if not left:
+                _check_unchanged(first_pass, found, location)
+            progress(run.size)
+            yield run
+
+
+def _check_unchanged(first_pass: WrittenFile, found: list[list[str]], location: Location) -> None:
+    # Empty tensors at the end of the file have no entry in `found` yet.
+    compared = zip(first_pass.layout.tensors, first_pass.checksums, found, strict=False)
+    changed = [tensor.key for tensor, before, now in compared if before != now]
+    if changed:
+        raise ConflictError(
+            f"The values of {listing(changed)} changed while they were saved, so {location} was "
+            "left as it was. One file takes two passes over the values: save a copy of them, or "
+            "keep other threads and programs from changing them meanwhile."
+        )
+
+
+def _hashed_runs(
+    file: FilledFile, share: slice, found: list[list[str]]
+) -> Generator[tuple[int, Bytes], None, None]:
+    contents, tensors = file.contents[share], file.layout.tensors[share]
+    runs = with_zeroed_padding(bytes_in_order(contents), contents)
+    return hashed(runs, [(tensor.size, tensor.block) for tensor in tensors], found)

@@ -6,7 +6,7 @@ one before it: two copies take turns. If that source is gone, everything is writ
 
 import contextlib
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxckpt.errors import CheckpointError
@@ -15,6 +15,7 @@ from jaxckpt.format.contents import index_sources
 from jaxckpt.format.index import FileRecord, WrittenFile
 from jaxckpt.format.manifest import read_manifest
 from jaxckpt.format.payload import Payload
+from jaxckpt.health import NonFinite
 from jaxckpt.saving.agreeing import Agreement
 from jaxckpt.saving.steadiness import NONE_STEADY, Sizes, Steady, group_steady
 from jaxckpt.storage import Location
@@ -39,12 +40,14 @@ class PastFile(NamedTuple):
     sizes: Sizes
     checksums: Sequence[list[str]]
     trust: Trust | None = None
+    nonfinite: Mapping[int, NonFinite] | None = None
+    """As in `WrittenFile`. None for a file of an earlier job."""
 
     @classmethod
     def of(cls, name: str, file: WrittenFile, trust: Trust | None) -> "PastFile":
         record = FileRecord(name, file.size, file.head, file.checksum)
         sizes = {tensor.key: tensor.size for tensor in file.layout.tensors}
-        return cls(record, sizes, file.checksums, trust)
+        return cls(record, sizes, file.checksums, trust, file.nonfinite)
 
 
 class PastStep(NamedTuple):

@@ -11,7 +11,6 @@ from jaxckpt.format import names
 from jaxckpt.format.array_file import ArrayFile, FilledFile, check_file
 from jaxckpt.format.checksums import LARGEST_BLOCK
 from jaxckpt.format.index import WrittenFile
-from jaxckpt.format.nan_sample import NanSample
 from jaxckpt.saving.agreeing import Agreement
 from jaxckpt.saving.history import Outcome, PastFile, PastStep, Prospect, Trust
 from jaxckpt.storage import Location
@@ -51,10 +50,14 @@ class Reuse:
 
     def try_once(self, file: FilledFile, progress: Progress, batch_size: int) -> WrittenFile | None:
         """For a file that `is_offered`, which it then no longer is. None if it must be written."""
-        layout, sample, found = file.layout, NanSample(file.layout.dtypes), list[list[str]]()
-        written = WrittenFile(layout, len(layout.header), layout.header_checksum, found)
-        source, past = self._offers.pop(written.checksum)
-        collections.deque(file.data(found, progress, batch_size, sample), 0)
+        layout, found = file.layout, list[list[str]]()
+        source, past = self._offers.pop(layout.header_checksum)
+        # Bytes that this job has scanned before need only be hashed, which is much faster.
+        scan = layout.new_scan() if past.nonfinite is None else None
+        collections.deque(file.data(found, progress, batch_size, scan), 0)
+        nonfinite = scan.finish() if scan else past.nonfinite
+        assert nonfinite is not None
+        written = WrittenFile.of(layout, found, nonfinite)
         if (
             found != list(past.checksums)
             or written.size > source.largest_copy
@@ -72,7 +75,7 @@ class Reuse:
             self._note_failure(source, past, error)
             return None
         self._taken[layout.number] = Trust(version, trust.reuses + 1 if trust else 0)
-        return written.with_nan_of(sample)._replace(is_reused=True)
+        return written._replace(is_reused=True)
 
     def finish(self, files: Sequence[WrittenFile]) -> Outcome:
         """Makes the links durable. `files` are all of this host's."""

@@ -18,7 +18,6 @@ from jaxckpt.format.array_file import FileChunks, FilledFile
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.index import WrittenFile, encode_index
 from jaxckpt.format.lending import LentArray
-from jaxckpt.format.nan_sample import NanSample
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.limits import MAX_FORWARDED_BYTES
 from jaxckpt.saving.describe import Description
@@ -60,24 +59,20 @@ class HostWriter(NamedTuple):
         return list(filter(None, taken))
 
     def write_arrays(self, files: Sequence[FilledFile]) -> list[WrittenFile]:
-        written, new, samples = [], [], []
+        findings, new = [], []
         batch_size, one_by_one = self._pace(files)
         with contextlib.ExitStack() as cleanup:
             for file in files:
-                header, checksums = file.layout.header, list[list[str]]()
-                written.append(
-                    WrittenFile(file.layout, len(header), file.layout.header_checksum, checksums)
-                )
-                samples.append(NanSample(file.layout.dtypes))
-                data = functools.partial(
-                    file.data, checksums, self.progress, batch_size, samples[-1]
-                )
-                name = names.arrays_file(self.token, self.host, file.layout.number)
-                chunks = cleanup.enter_context(FileChunks(header, data))
-                new.append(NewFile(name, written[-1].size, chunks))
+                layout = file.layout
+                checksums, scan = list[list[str]](), layout.new_scan()
+                findings.append((layout, checksums, scan))
+                data = functools.partial(file.data, checksums, self.progress, batch_size, scan)
+                name = names.arrays_file(self.token, self.host, layout.number)
+                chunks = cleanup.enter_context(FileChunks(layout.header, data))
+                new.append(NewFile(name, len(layout.header) + layout.data_size, chunks))
             for group in [[each] for each in new] if one_by_one else filter(None, [new]):
                 self.sink(group, self.memory and self.memory // 2)
-        return list(map(WrittenFile.with_nan_of, written, samples))
+        return [WrittenFile.of(layout, sums, scan.finish()) for layout, sums, scan in findings]
 
     def write_index(
         self, files: Sequence[WrittenFile], own: Any, *, is_alone: bool
