@@ -4,54 +4,54 @@ import dataclasses
 import functools
 import logging
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping
-from signal import Signals
 from types import TracebackType
 from typing import Any, Self, Unpack, overload
 
-from jaxckpt.cluster import Cluster, job_size
-from jaxckpt.cluster.ending import Ending
+from jaxckpt.cluster import Cluster
 from jaxckpt.cluster.preemption import USUAL_SIGNALS
-from jaxckpt.cluster.schedule import Schedule, SharedSchedule, is_mutable
-from jaxckpt.errors import CorruptError, HostError, Preempted, StorageError, UnsupportedError
+from jaxckpt.errors import CorruptError
 from jaxckpt.functions import checked_step
 from jaxckpt.gc_pause import collection_paused
-from jaxckpt.policy import Keep, best_rule, check_count, check_secs
+from jaxckpt.loop.controller import LoopOptions, SaveController
+from jaxckpt.policy import Keep, check_count, check_secs
+from jaxckpt.restoring.applied import rules_in
 from jaxckpt.restoring.coordinated import Outcome, restore_together
-from jaxckpt.restoring.echoes import Echoes
 from jaxckpt.restoring.options import LoadKeywords, LoadOptions, Remedies, Restored, State
 from jaxckpt.restoring.restore import spans_hosts
 from jaxckpt.run import pinning
-from jaxckpt.run.choosing import Choice, Step
-from jaxckpt.run.finding import check_host_0_sees_the_run, open_choice, use_sound
-from jaxckpt.run.listing import committed_steps
-from jaxckpt.run.saves import Cost, Saved, SaveOptions, Saves
-from jaxckpt.saving.describe import Description, Viewpoint, check_savable, describe_state, in_hand
-from jaxckpt.saving.labels import Labeller, plain_step
+from jaxckpt.run.choosing import Choice, Step, own_steps
+from jaxckpt.run.finding import check_host_0_sees_the_run, nothing_there, open_choice, use_sound
+from jaxckpt.run.saves import Cost, SaveArguments, Saved, SaveOptions
+from jaxckpt.saving.describe import check_savable, in_hand
+from jaxckpt.saving.labels import plain_step
 from jaxckpt.saving.staging import Staging
 from jaxckpt.storage import Location, Path, StorageName, locate
 from jaxckpt.text import size_text
-from jaxckpt.tree import holders
 from jaxckpt.tree.patterns import Replicated, root_of
-from jaxckpt.tree.per_host import OnResize
+from jaxckpt.tree.per_host import OnResize, check_on_resize
 
 logger = logging.getLogger("jaxckpt")
-
-_SIGNAL_TOPIC = "leave `with`, or call preempted()"
 
 
 class Checkpointer:
     """Saves and restores the steps of one run.
 
     Every process of a job makes the same calls in the same order, unless `coordinate=False`.
-    Inside `with`, SIGTERM leads to a last save and `Preempted`, at the latest on leaving the block.
-    Leaving it also calls `close`.
+    Leaving `with` calls `close`, which saves the last step that `maybe_save` was given.
+
+    SIGTERM leads to a last save and `Preempted`: inside `with`, and otherwise from the first
+    `maybe_save` until `close`. If the program had a handler of its own, that is called after the
+    save. Without `with`, it is then for that handler to end the job.
 
     Args:
         directory: The run's folder: a local path, or one in a bucket.
-        every_secs: A save is due this long after the last one, or after construction.
+        every_secs: A save is due this long after the last one, or after construction. It is
+            300 if neither interval is given. `math.inf` means never.
         every_steps: A save is due on reaching or passing a multiple of this.
-        keep: Which steps stay. By default, the last two.
+        keep: Which steps stay. By default the rules that the run has recorded, and in a new run
+            the last two.
         replicated: True, or the names of the subtrees that carry `pmap`'s device axis.
         gather: Bring arrays that are sharded across hosts to host 0, so that it alone writes.
         coordinate: False acts in this process alone.
@@ -85,7 +85,7 @@ class Checkpointer:
         ...         state, step = {"w": state["w"] + 1}, step + 1
         ...         saved = ckpt.maybe_save(step, state)
         >>> jaxckpt.steps("runs/first")
-        [10, 20]
+        [20, 25]
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class Checkpointer:
         *,
         every_secs: float | None = None,
         every_steps: int | None = None,
-        keep: Keep = Keep(),  # noqa: B008 (it is immutable)
+        keep: Keep | None = None,
         replicated: Replicated = False,
         gather: bool = False,
         coordinate: bool = True,
@@ -114,7 +114,7 @@ class Checkpointer:
         if every_steps is not None:
             check_count("every_steps", every_steps, 1)
         check_secs("timeout_secs", timeout_secs)
-        if not isinstance(keep, Keep):
+        if not isinstance(keep, Keep | None):
             raise TypeError(f"keep must be a jaxckpt.Keep, such as Keep(last=3), not {keep!r}.")
         if staging not in ("auto", "host", "device"):
             raise ValueError(f'staging must be "auto", "host" or "device", not {staging!r}.')
@@ -127,28 +127,29 @@ class Checkpointer:
         self._run = locate(directory, storage)
         self._options = LoadOptions(replicated=replicated, allow_pickle=allow_pickle)
         self._read_only = read_only
-        self._coordinate = coordinate
         self._cluster = cluster = (
             Cluster.of_job(timeout_secs) if coordinate else Cluster(timeout_secs=timeout_secs)
         )
-        self._ending = Ending(signals, cluster, (every_secs, every_steps) != (None, None))
-        options = SaveOptions(
-            keep, gather, staging, host_memory, bool(reuse), max_failed_saves, on_saved
+        save_options = SaveOptions(
+            keep=keep,
+            replicated=replicated,
+            allow_pickle=allow_pickle,
+            coordinate=coordinate,
+            read_only=read_only,
+            gather=gather,
+            staging=staging,
+            host_memory=host_memory,
+            reuse=bool(reuse),
+            max_failed_saves=max_failed_saves,
+            on_saved=on_saved,
         )
-        self._saves = Saves(self._run, cluster, self._ending, options)
-        self.cost: Cost = self._saves.cost
+        loop_options = LoopOptions(every_secs, every_steps, signals)
+        self._controller = SaveController(self._run, cluster, loop_options, save_options)
+        weakref.finalize(self, self._controller.abandon).atexit = False
+        self._saves = self._controller.saves
         self._writer = self._saves.writer
-        intervals = (every_secs, every_steps, self._ending, self._saves.background.is_busy)
-        self._schedule = (
-            Schedule(*intervals) if cluster.count == 1 else SharedSchedule(*intervals, cluster)
-        )
-        self._needs_a_look = self._schedule.needs_a_look
-        self._saves.on_failure = self._schedule.note_failure
-        self._labeller = Labeller(best_rule(keep))
-        self._echoes: dict[int, Echoes] = {}
-        """For the step that was restored last, until another is saved."""
+        self.cost: Cost = self._saves.cost
         self._has_seen_the_run = False
-        self._is_closed = False
 
     def resume(
         self,
@@ -162,6 +163,8 @@ class Checkpointer:
     ) -> tuple[State, int]:
         """Goes on from the newest sound step, or starts a new run.
 
+        What training changed comes back as it was saved, be it a static field or a list that grew.
+
         It also tries a commit in the folder, and in a new one refuses a state that cannot be saved.
         So it raises now what the first save would raise later.
 
@@ -171,18 +174,24 @@ class Checkpointer:
                 comes from it too.
             migrate: Is called only if the step does not fit. It gets the step's tree of lazy
                 arrays, and returns one that fits.
-            on_resize: As for `PerHost`, for values that were found to differ between hosts or
-                replicas, when this job has another number of those.
+            on_resize: What to do with values that differed between hosts or replicas, when this job
+                has another number of those. None raises `MismatchError`; "first" takes the first
+                one's; "reset" keeps the template's; a function gets the list of all saved values of
+                one leaf or object, and returns this host's. Floats on devices, Python floats and
+                text always take the first one's.
             step: Another step than the newest: a number or "best". To train on from it, `rewind`.
             **load_options: As for `jaxckpt.load`: `only`, `skip`, `rename` and the others.
+                `skip` and `rename` apply once: a checkpoint that was saved since is restored whole.
 
         Returns:
             The state and its step. In a new folder: `init()` or else `like`, and 0.
 
         Raises:
             MismatchError: The step does not fit the template.
+            NotFoundError: The `Checkpointer` is read-only, and there is no checkpoint.
             CorruptError: Every step is damaged.
-            ConflictError: The folder holds only another tool's checkpoints.
+            ConflictError: The run has diverged, and `step` is not given. Or the folder holds only
+                another tool's checkpoints, or weights whose manifest is missing.
             StorageError: The folder cannot be reached or written.
             UnsupportedError: The state of a new run has a leaf that cannot be saved.
 
@@ -197,23 +206,32 @@ class Checkpointer:
         """
         if not (migrate is None or callable(migrate)):
             raise TypeError(f"migrate must be a function from a tree to a tree, not {migrate!r}.")
-        to_stored = migrate and (lambda tree: in_hand(migrate(tree)))
-        remedies = Remedies(init, to_stored, is_resuming=not self._read_only, on_resize=on_resize)
-        restored = self._restore(like, step, load_options, remedies)
-        if not self._read_only:
-            # Now, and not after the first hour of training.
-            self._cluster.from_host_0("try the folder", self._writer.check_writable)
+        check_on_resize(on_resize)
+        remedies = Remedies(
+            init=init,
+            migrate=migrate and (lambda tree: in_hand(migrate(tree))),
+            is_resuming=not self._read_only,
+            on_resize=on_resize,
+            lineage=self._saves.lineage,
+            applies_once=True,
+        )
+        with self._controller.call():
+            restored = self._restore(like, step, load_options, remedies, wants_own_values=True)
+            if self._read_only and restored is None:
+                self._cluster.from_host_0("look for a checkpoint", self._raise_nothing_there)
+            if not self._read_only:
+                # Now, and not after the first hour of training.
+                self._cluster.from_host_0("try the folder", self._writer.check_writable)
         if restored is not None:
             return restored.state, restored.step
-        state, options = (
-            init() if init else like,
-            dataclasses.replace(self._options, **load_options),
-        )
-        if self._read_only:
-            logger.warning("There is no checkpoint in %s, so nothing was loaded.", self._run)
-        elif options.strict:  # Otherwise the template may hold more than is ever saved.
+        state = init() if init else like
+        self._saves.lineage.see(state)
+        options = dataclasses.replace(self._options, **load_options)
+        if options.strict:  # Otherwise the template may hold more than is ever saved.
             states = [like] if state is like else [like, state]
-            self._cluster.together("try its state", lambda: self._check_savable(states, options))
+            with self._controller.call():
+                check = functools.partial(self._check_savable, states, options)
+                self._cluster.together("try its state", check)
         return state, 0
 
     @overload
@@ -251,27 +269,44 @@ class Checkpointer:
             ...     ckpt.restore(step=1).state
             {'epoch': 0}
         """
-        return self._restore(like, step, load_options, Remedies())
+        remedies = Remedies(lineage=self._saves.lineage)
+        may_train = like is not None and not self._read_only
+        with self._controller.call():
+            return self._restore(like, step, load_options, remedies, wants_own_values=may_train)
 
     def _restore(
-        self, like: Any, step: Step, load_options: LoadKeywords, remedies: Remedies
+        self,
+        like: Any,
+        step: Step,
+        load_options: LoadKeywords,
+        remedies: Remedies,
+        *,
+        wants_own_values: bool,
     ) -> Restored | None:
         options = dataclasses.replace(self._options, **load_options)
         if options.arrays == "lazy":
             raise ValueError('arrays="lazy" is for jaxckpt.load. To change a state, pass migrate.')
         step = checked_step(step)
-        self._check_knows_its_hosts()
+        self._saves.check_knows_its_hosts()
         self.wait()
         started = time.perf_counter()
-        if not self._has_seen_the_run:
+        if not (self._has_seen_the_run or self._saves.has_started_any):
             check_host_0_sees_the_run(self._cluster, self._run)
             self._has_seen_the_run = True
 
         def use(choice: Choice) -> Outcome:
+            def note_damage() -> None:
+                if choice.step is not None:
+                    self._saves.found_damaged(choice.step)
+
+            opening = functools.partial(
+                open_choice,
+                self._run,
+                choice,
+                allow_pickle=options.allow_pickle,
+                on_damage=note_damage,
+            )
             try:
-                opening = functools.partial(
-                    open_choice, self._run, choice, allow_pickle=options.allow_pickle
-                )
                 return restore_together(
                     self._cluster,
                     choice.under(self._run),
@@ -280,10 +315,10 @@ class Checkpointer:
                     options,
                     remedies,
                     self._host_memory,
+                    wants_own_values=wants_own_values,
                 )
             except CorruptError:
-                if choice.step is not None:
-                    self._saves.found_damaged(choice.step)
+                note_damage()
                 raise
 
         found = use_sound(
@@ -291,14 +326,19 @@ class Checkpointer:
             self._run,
             step,
             use,
+            refuse_diverged=remedies.applies_once,
             ours_only=not self._read_only,
             may_fall_back=lambda: self._cluster.count > 1 or not spans_hosts(like),
         )
+        self._controller.note_restore()
         if found is None:
             self._writer.resumed(None)
+            if not self._read_only:
+                applied = rules_in(options) if remedies.applies_once else ()
+                self._saves.lineage.start(like, root_of(options.only), applied)
             return None
         (restored, token, echoes, size), _, damaged = found
-        self._echoes = {restored.step: echoes}
+        self._saves.note_restored(restored.step, echoes)
 
         def record() -> None:
             if step is None:
@@ -309,7 +349,7 @@ class Checkpointer:
         if not self._read_only:
             self._cluster.from_host_0("set damaged steps aside", record)
             if step is None or not self.cost.saves:
-                self._schedule.count_from(restored.step)
+                self._controller.go_on_from(restored.step)
         if self._cluster.index == 0:
             logger.info(
                 "Restored step %d of %s: %s in %.2f s.",
@@ -335,12 +375,7 @@ class Checkpointer:
             ...     ckpt.due(9), ckpt.due(10)
             (False, True)
         """
-        step = plain_step(step) if type(step) is not int and is_mutable(step) else step
-        has_passed = self._schedule.has_passed(step)
-        is_due = self._needs_a_look(step) and self._decide(step) and not has_passed
-        if not is_due:
-            self._schedule.refuse(step)
-        return is_due
+        return self._controller.due(step)
 
     def request_save(self) -> None:
         """Makes a save due. Any one host, thread or signal handler may call it.
@@ -352,7 +387,7 @@ class Checkpointer:
             ...     ckpt.maybe_save(1, {"epoch": 0})
             True
         """
-        self._schedule.is_requested = True
+        self._controller.request_save()
 
     def maybe_save(
         self,
@@ -362,7 +397,10 @@ class Checkpointer:
         metrics: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> bool:
-        """Saves as `save` does, if a save is due. Otherwise it touches neither state nor metrics.
+        """Saves as `save` does, if a save is due.
+
+        Otherwise it only captures its arguments, so that `close` or a signal can still save them.
+        It keeps no array of the state alive, and does not wait for the devices.
 
         Args:
             step: The count of finished updates, best as a Python int.
@@ -384,33 +422,7 @@ class Checkpointer:
             ...     [ckpt.maybe_save(step, {"step": step}) for step in (1, 2, 3, 4)]
             [False, True, False, True]
         """
-        if not (self._needs_a_look(step) and self._decide(step)):
-            return False
-        ending = self._ending
-        if ending.must_end_before(plain_step(step)):
-            raise self._preempted()
-        is_last, failure = ending.applies_to(step), None
-        try:
-            has_started = self._save(step, state, metrics, metadata, overwrite=False, may_fail=True)
-            # A signal may have come during the call.
-            if is_last := has_started and (is_last or ending.applies_to(step)):
-                self._wait()
-                self._saves.raise_last_failure()
-        except StorageError as error:
-            if not (is_last and self._cluster.outlives(error)):
-                raise
-            has_started, failure = False, error
-        if is_last and has_started and self._cluster.index == 0:
-            logger.warning(
-                "Stopping on a signal (%s). Step %d is saved in %s.",
-                *(Signals(ending.signal).name, plain_step(step), self._run),
-            )
-        if is_last and ending.note_last_save(plain_step(step), self._schedule.is_first(step)):
-            raise failure or self._preempted()
-        if failure:  # It must not cost the other `Checkpointer`s their last saves.
-            self._saves.put_off(failure)
-        self._schedule.pass_over(plain_step(step))
-        return has_started
+        return self._controller.maybe_save(step, state, metrics, metadata)
 
     def save(
         self,
@@ -447,7 +459,9 @@ class Checkpointer:
             >>> jaxckpt.info("runs/saved").metrics
             {'accuracy': 0.9}
         """
-        self._save(step, state, metrics, metadata, overwrite=bool(overwrite), may_fail=False)
+        self._controller.save(
+            SaveArguments(step, state, metrics, metadata), overwrite=bool(overwrite)
+        )
 
     def steps(self) -> list[int]:
         """Lists the finished steps, once the save in flight is done.
@@ -457,6 +471,7 @@ class Checkpointer:
 
         Raises:
             StorageError: That save failed, or the folder cannot be reached.
+            ConflictError: The folder holds only another tool's checkpoints.
 
         Example:
             >>> import jaxckpt
@@ -465,8 +480,10 @@ class Checkpointer:
             ...     ckpt.steps()
             [7]
         """
-        self.wait()
-        return list(self._cluster.from_host_0("list the steps", lambda: committed_steps(self._run)))
+        with self._controller.call():
+            self.wait()
+            listing = functools.partial(own_steps, self._run)
+            return list(self._cluster.from_host_0("list the steps", listing))
 
     def rewind(self, step: int) -> None:
         """Sets the later steps aside, so that the run can go on from an earlier one.
@@ -488,12 +505,14 @@ class Checkpointer:
             ...     ckpt.resume({"loss": 0.0})
             ({'loss': 0.5}, 1)
         """
-        self._check_can_write("rewind")
+        self._saves.check_can_write("rewind")
         step = plain_step(step)
-        self.wait()
-        self._has_seen_the_run = True
-        self._cluster.from_host_0(f"rewind to step {step}", lambda: self._writer.rewind(step))
-        self._schedule.count_from(step)
+        with self._controller.call():
+            self.wait()
+            self._controller.note_restore()
+            self._has_seen_the_run = True
+            self._cluster.from_host_0(f"rewind to step {step}", lambda: self._writer.rewind(step))
+            self._controller.go_on_from(step)
 
     def pin(self, step: int) -> None:
         """Keeps a saved step from retention and from `jaxckpt prune`, until it is unpinned.
@@ -552,10 +571,14 @@ class Checkpointer:
             ...     jaxckpt.load("runs/awaited")
             {'epoch': 0}
         """
-        self._wait()
+        self._controller.wait()
 
     def close(self) -> None:
-        """Waits for the save in flight, and frees the snapshot's memory. No save may follow.
+        """Saves the last step that `maybe_save` was given, and waits. No save may follow.
+
+        It saves nothing if that step is saved already, if a restore or a rewind came after it, or
+        while an exception is propagating and no signal has come. If the state has since been freed
+        or donated, it logs which steps are lost.
 
         A program that never calls it still finishes its write, and exits with 1 if that failed.
 
@@ -565,17 +588,13 @@ class Checkpointer:
         Example:
             >>> import jaxckpt
             >>> ckpt = jaxckpt.Checkpointer("runs/closed")
-            >>> ckpt.save(1, {"epoch": 0})
+            >>> ckpt.maybe_save(1, {"epoch": 0})
+            False
             >>> ckpt.close()
             >>> jaxckpt.steps("runs/closed")
             [1]
         """
-        self._saves.finish()
-        self._is_closed = True
-        self._saves.free_memory()
-        self._schedule.close()
-        self._wait()
-        self._saves.raise_last_failure()
+        self._controller.close()
 
     def preempted(self) -> bool:
         """Lets a long evaluation look for a signal. All hosts must ask.
@@ -593,12 +612,10 @@ class Checkpointer:
             ...     ckpt.preempted()
             True
         """
-        self._ending.is_reported = bool(self._ending.ask_all_hosts(_SIGNAL_TOPIC))
-        return self._ending.is_reported
+        return self._controller.preempted()
 
     def __enter__(self) -> Self:
-        self._is_closed = False
-        self._ending.start()
+        self._controller.enter()
         return self
 
     def __exit__(
@@ -607,89 +624,26 @@ class Checkpointer:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        ending = self._ending
-        if isinstance(error, Preempted) and error.signal is None:  # The program raised it.
-            error.signal = ending.preempted(error.step).signal
-        try:
-            is_leaving_well = error is None or (isinstance(error, SystemExit) and not error.code)
-            try:
-                self.close()
-            except Exception:
-                if is_leaving_well or isinstance(error, SystemExit):
-                    raise
-                # The failed write is in the log. It must not hide why the caller is leaving.
-            # A signal that no call reported would otherwise be lost.
-            if error is None and not ending.is_reported:
-                number = ending.ask_all_hosts(_SIGNAL_TOPIC)
-                if number and not ending.hands_over(number):
-                    raise ending.preempted(self._saves.newest)
-        finally:
-            ending.stop()
+        self._controller.leave(error)
 
-    def _decide(self, step: int) -> bool:
-        if self._schedule.has_failure_to_hear():
-            self._wait(before_a_save=True)
-        return self._schedule.is_due(step)
-
-    def _save(
-        self, step: int, state: Any, metrics: Any, metadata: Any, *, overwrite: bool, may_fail: bool
-    ) -> bool:
-        self._check_can_write("save")
-        self._check_knows_its_hosts()
-        self._wait(before_a_save=True)
-        cluster, options = self._cluster, self._options
-
-        def describe(number: int) -> Description:
-            viewpoint = Viewpoint(cluster.index, 0 if cluster.count > 1 else job_size()[0])
-            self._echoes = {number: self._echoes[number]} if number in self._echoes else {}
-            known = self._echoes[number].true_states() if self._echoes else {}
-            return holders.knowing(known).run(
-                describe_state, state, options.replicated, options.allow_pickle, viewpoint
-            )
-
-        label = functools.partial(self._labeller.labels, metrics, metadata)
-        self._schedule.begin_save()
-        self._has_seen_the_run = True
-        has_started = self._saves.start(
-            step, describe, label, overwrite=overwrite, may_fail=may_fail
-        )
-        self._schedule.end_save(plain_step(step))
-        return has_started
-
-    def _wait(self, *, before_a_save: bool = False) -> None:
-        self._saves.finish()
-        self._schedule.write_failed = False
-        self._saves.hear(before_a_save=before_a_save)
-
-    def _preempted(self) -> Preempted:
-        return self._ending.preempted(self._saves.newest)
+    def _raise_nothing_there(self) -> None:
+        raise nothing_there(self._run)
 
     def _change_pin(
         self, action: str, change: Callable[[Location, int], object], step: int
     ) -> None:
         if self._read_only:
-            self._check_can_write(action)
+            self._saves.check_can_write(action)
         work = functools.partial(change, self._run, plain_step(step))
         if self._saves.background.is_this_thread():  # In `on_saved`, on host 0 alone.
             work()
         else:
-            self.wait()
-            self._cluster.from_host_0(f"{action} step {plain_step(step)}", work)
+            with self._controller.call():
+                self.wait()
+                self._cluster.from_host_0(f"{action} step {plain_step(step)}", work)
 
     def _check_savable(self, states: Iterable[Any], options: LoadOptions) -> None:
         root, skip = root_of(options.only), options.skip or ()
         with collection_paused():
             for state in states:
                 check_savable(state, root, skip, self._options.replicated, options.allow_pickle)
-
-    def _check_knows_its_hosts(self) -> None:
-        if self._coordinate and self._cluster.count < job_size()[1]:
-            raise HostError(
-                "This job has several processes, but the Checkpointer was made before they joined. "
-                "Call jax.distributed.initialize() first, or pass coordinate=False."
-            )
-
-    def _check_can_write(self, action: str) -> None:
-        if self._read_only or self._is_closed:
-            reason = "has read_only=True" if self._read_only else "is closed"
-            raise UnsupportedError(f"Cannot {action}: the Checkpointer for {self._run} {reason}.")

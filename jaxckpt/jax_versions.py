@@ -39,6 +39,15 @@ def can_be_put_elsewhere(array: Any) -> bool:
     return bool(layout_of(array).major_to_minor == tuple(range(array.ndim)))
 
 
+def pytree_from(kind: type, static: Any, children: list[Any]) -> Any:
+    """Rebuilds one node from what the registry's `flatten_one_level` returned for it."""
+    structures: Any = jax.tree_util.PyTreeDef
+    make = getattr(structures, "from_node_data_and_children", None)
+    make = make or structures.make_from_node_data_and_children
+    leaves = [jax.tree.structure(0)] * len(children)
+    return make(jax.tree_util.default_registry, (kind, static), leaves).unflatten(children)
+
+
 def shard_map(function: Any, *, is_checked: bool = True, **specs: Any) -> Any:
     if hasattr(jax, "shard_map"):
         return jax.shard_map(function, check_vma=is_checked, **specs)

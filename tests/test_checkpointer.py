@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shlex
 import shutil
@@ -116,14 +117,14 @@ def test_saves_are_due_on_reaching_or_passing_a_multiple(tmp_path):
         assert [s for s in range(31, 42) if checkpointer.maybe_save(s, state_at(s))] == [40]
 
 
-def test_the_interval_counts_from_the_last_save_and_an_idle_call_touches_nothing(
+def test_the_interval_counts_from_the_last_save_and_an_idle_call_writes_nothing(
     tmp_path, monkeypatch
 ):
     now = [100.0]
     monkeypatch.setattr(schedule, "monotonic", lambda: now[0])
     with Checkpointer(tmp_path / "run", every_secs=10) as checkpointer:
         now[0] = 109.9
-        assert not checkpointer.maybe_save(object(), object(), metrics=object())
+        assert not checkpointer.maybe_save(0, object(), metrics=object())
         assert not (tmp_path / "run").exists()
         saved = []
         for step, now[0] in enumerate([113, 122, 123, 124]):
@@ -215,7 +216,8 @@ def test_read_only_opens_any_checkpoint_and_refuses_to_write(tmp_path):
     assert_same(checkpointer.resume(state_at(0))[0], state_at(3))
     with pytest.raises(jaxckpt.UnsupportedError, match="read_only"):
         checkpointer.save(1, state_at(1))
-    assert Checkpointer(tmp_path / "none", read_only=True).resume(1) == (1, 0)
+    with pytest.raises(jaxckpt.NotFoundError, match="none"):
+        Checkpointer(tmp_path / "none", read_only=True).resume(1, init=pytest.fail)
     assert not (tmp_path / "none").exists()
 
 
@@ -234,9 +236,12 @@ def test_a_failed_write_is_raised_once_by_the_next_call(tmp_path, monkeypatch):
     assert not checkpointer.maybe_save(2, state_at(2))
     checkpointer.save(1, state_at(1))
     assert checkpointer.steps() == [1]
+    checkpointer.close()
+    assert jaxckpt.steps(tmp_path) == [1, 2]
 
 
 def test_a_signal_saves_that_step_and_raises_preempted(tmp_path):
+    gc.collect()  # Another test may have left a Checkpointer that catches it.
     before = signal.getsignal(signal.SIGTERM)
     checkpointer = Checkpointer(tmp_path)
     assert signal.getsignal(signal.SIGTERM) is before
@@ -260,14 +265,9 @@ def test_a_bad_metric_does_not_cost_the_last_save(tmp_path, caplog):
     assert "phase" in caplog.text
 
 
-def test_likely_mistakes_get_a_warning(tmp_path, caplog):
-    run(tmp_path, [1], {1: 0.5}, keep=Keep(best=1, metric="los"))
+def test_a_best_metric_that_no_step_has_gets_a_warning(tmp_path, caplog):
+    run(tmp_path, [1], {1: 0.5}, keep=Keep(best=1, metric="los", mode="min"))
     assert "Did you mean 'loss'" in caplog.text
-    (tmp_path / "step_00000001/manifest.json").unlink()
-    assert Checkpointer(tmp_path).resume(0) == (0, 0)
-    assert "Starting from step 0" in caplog.text
-    Checkpointer(tmp_path / "typo", read_only=True).resume(0)
-    assert "nothing was loaded" in caplog.text
 
 
 def test_another_tools_step_under_our_name_is_converted_beside_the_run(tmp_path):
@@ -300,7 +300,7 @@ def test_a_forked_worker_still_ends_on_sigterm(tmp_path):
 
 def test_a_checkpointer_made_before_the_hosts_joined_refuses_to_act_alone(tmp_path, monkeypatch):
     checkpointer = Checkpointer(tmp_path)
-    monkeypatch.setattr("jaxckpt.checkpointer.job_size", lambda: (0, 2))
+    monkeypatch.setattr("jaxckpt.run.saves.job_size", lambda: (0, 2))
     with pytest.raises(jaxckpt.HostError, match="initialize"):
         checkpointer.resume(0)
 

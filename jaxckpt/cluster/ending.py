@@ -1,7 +1,8 @@
 """When a signal ends the loop: once every open `Checkpointer` in it has saved the same step."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from jaxckpt.cluster import workers
@@ -13,13 +14,17 @@ from jaxckpt.errors import Preempted
 class Ending:
     """One `Checkpointer`'s part. What decides for several hosts is known to all of them."""
 
-    def __init__(self, signals: Iterable[int], cluster: Cluster, has_interval: bool) -> None:
-        self.watch = SignalWatch(signals)
+    def __init__(self, watch: SignalWatch, cluster: Cluster, has_interval: bool) -> None:
+        self.watch = watch
+        self.called_at = self._made_at = monotonic()
+        """When the loop last called."""
+        self._is_in_with = False
         self.is_in_loop = False
         """It has been asked whether a save is due."""
         self.has_passed: Callable[[Any], bool] = lambda step: False
         self.is_reported = False
         """The program knows of the signal."""
+        self.forgotten_signals = 0
         self._cluster = cluster
         self._is_shared = cluster.count > 1
         self._has_interval = has_interval
@@ -28,8 +33,9 @@ class Ending:
         self._hosts_wait_alike = False
         """After its last save, each host had as many others still to save."""
 
-    def start(self) -> None:
-        self.watch.start()
+    def start(self, *, is_in_with: bool) -> None:
+        self._is_in_with = is_in_with
+        self.watch.start(leaves_ignored_signals=not is_in_with)
         if self.watch.is_open and self not in _open:
             _open.append(self)
 
@@ -38,13 +44,28 @@ class Ending:
             _open.remove(self)
         self.watch.stop()
 
+    def is_left_over_beside(self, other: "Ending") -> bool:
+        """Whether this one is outside `with`, and was last called before the other was made."""
+        return not self._is_in_with and self.called_at < other._made_at
+
+    def note_call(self) -> None:
+        self.called_at = monotonic()
+
+    def forget_signal(self) -> None:
+        """The program's own handler has had the signal, and the loop may go on."""
+        self._agreed, self._last_save, self.is_reported = 0, None, False
+        self.watch.clear()
+        self.forgotten_signals += 1  # Last: a report of the signal from before this is void.
+
     @property
     def signal(self) -> int:
         """The signal that calls for a last save, or 0."""
         if self._agreed or self._is_shared:
             return self._agreed
         # A host that left by itself would keep the others from saving.
-        waits = any(each._is_shared and each.is_in_loop and each.watch.signal for each in _open)
+        waits = any(
+            each._is_shared and each.is_in_loop and each.watch.signal for each in self._others()
+        )
         return 0 if waits else self.watch.signal
 
     def agree_on(self, number: int) -> None:
@@ -52,7 +73,7 @@ class Ending:
         for each in (self, *self._others()) if number else ():
             if self._is_shared or not each._is_shared:
                 each._agreed = each._agreed or number
-            each.watch.signal = each.watch.signal or number
+            each.watch.adopt(number)
 
     def ask_all_hosts(self, topic: str) -> int:
         if not self._agreed:
@@ -95,7 +116,7 @@ class Ending:
         """On leaving `with`: whether another is still in its loop, and will end it."""
         heirs = [each for each in self._others() if each.is_in_loop]
         for each in heirs:
-            each.watch.signal = each.watch.signal or number
+            each.watch.adopt(number)
         return bool(heirs)
 
     def preempted(self, step: int | None) -> Preempted:
@@ -115,7 +136,10 @@ class Ending:
         )
 
     def _others(self) -> list["Ending"]:
-        return [each for each in _open if each is not self] if self in _open else []
+        if self not in _open:
+            return []
+        others = [each for each in list(_open) if each is not self]
+        return [each for each in others if not each.is_left_over_beside(self)]
 
 
 _open: list[Ending] = []

@@ -3,6 +3,8 @@
 A thread on each host sleeps until some host rings. It then holds its host's loop, and reports how
 many calls that has passed. All meet at the highest count plus one, which no host has yet passed. So
 nothing is sent while nothing is due, and it does not matter how fast the steps are.
+
+A host whose loop has stopped calling rings an alarm instead. The threads then act by themselves.
 """
 
 import atexit
@@ -19,12 +21,22 @@ from jaxckpt.errors import CheckpointError, HostError
 
 _SLEEP_SECS = 3600.0
 _LEAVING_SECS = 10.0
+_POLL, _ALARM = "poll", "alarm"
 
 
 class Polls:
-    """`wish` gives this host's reason as JSON, or None. The thread calls it too."""
+    """One host's listening thread, and its count of calls.
 
-    def __init__(self, cluster: Cluster, wish: Callable[[], Any]) -> None:
+    Args:
+        cluster: The hosts, with rounds that are for these threads alone.
+        wish: Gives this host's reason as JSON, or None. The thread calls it too.
+        on_alarm: Every host's thread calls it with `cluster`, when any host sounds the alarm.
+    """
+
+    def __init__(
+        self, cluster: Cluster, wish: Callable[[], Any], on_alarm: Callable[[Cluster], None]
+    ) -> None:
+        self._on_alarm = on_alarm
         self._cluster = cluster
         self._wish = wish
         self._passed = 0
@@ -43,9 +55,17 @@ class Polls:
 
     def ring(self) -> None:
         """Before `pass_call`, so that the hosts can meet at this very call."""
+        if not self._meetings:
+            self._ring(_POLL)
+
+    def sound_alarm(self) -> None:
+        """Returns after `on_alarm`, or after the poll of a host that rang first."""
+        self._ring(_ALARM)
+
+    def _ring(self, reason: str) -> None:
         number = self._number
-        if not (self._meetings or self._is_over):
-            self._cluster.messages.put(self._bell(number), b"null")
+        if not self._is_over:
+            self._cluster.messages.put(self._bell(number), json.dumps(reason).encode())
             self._wait_until(lambda: self._number > number)
 
     def pass_call(self) -> list[Any]:
@@ -71,9 +91,12 @@ class Polls:
 
     def _listen(self) -> None:
         try:
-            while (goodbye := self._next_ring()) is None:
-                self._poll()
-            host, calls = goodbye
+            while (ring := self._next_ring()) in (_POLL, _ALARM):
+                if ring == _POLL:
+                    self._poll()
+                else:
+                    self._answer_alarm()
+            host, calls = ring
             self._failure = (
                 calls,
                 HostError(f"Host {host} has left its loop, and this one has not."),
@@ -106,6 +129,12 @@ class Polls:
             self._meetings.append((call, wishes))
             self._number += 1
             self._is_holding = False
+            self._changed.notify_all()
+
+    def _answer_alarm(self) -> None:
+        self._on_alarm(self._cluster)
+        with self._changed:
+            self._number += 1
             self._changed.notify_all()
 
     def _say_goodbye(self) -> None:

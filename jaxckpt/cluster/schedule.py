@@ -15,7 +15,6 @@ from jaxckpt.cluster.agreement import Cluster
 from jaxckpt.cluster.ending import Ending
 from jaxckpt.cluster.polls import Polls
 from jaxckpt.policy import next_multiple
-from jaxckpt.wording import worded
 
 logger = logging.getLogger("jaxckpt")
 
@@ -39,7 +38,6 @@ class Schedule:
         self._is_writing = is_writing
         self._is_unused = True
         self._first_step: Any = None
-        self._lacks_interval = every_secs is None and every_steps is None
         self._has_logged_overlap = False
         self._due_time = monotonic() + self._every_secs
         self.count_from(0)
@@ -49,6 +47,15 @@ class Schedule:
         self._due_step = next_multiple(step, self._every_steps)
         self._passed_over: Any = None
         self._refused: Any = None
+        self._resumed: int | None = None
+
+    def go_on_from(self, step: int) -> None:
+        """After a restore or a rewind. That step is stored, so only a signal makes it due."""
+        self.count_from(step)
+        self._resumed = step
+
+    def is_resumed_step(self, step: Any) -> bool:
+        return self._resumed is not None and _number_of(step) == self._resumed
 
     def begin_save(self) -> None:
         """A request that comes from now on is for a later step."""
@@ -68,8 +75,14 @@ class Schedule:
         """The program was told that this step is not saved, and may not have its state at hand."""
         self._refused = step
 
+    def listen(self) -> None:
+        """Lets other hosts reach this one, before its first call."""
+
+    def sound_alarm(self) -> None:
+        """Has all hosts try a rescue."""
+
     def close(self) -> None:
-        pass
+        """Stops listening."""
 
     def needs_a_look(self, step: Any) -> bool:
         """Once for each call. This is all that runs while nothing is due."""
@@ -80,7 +93,7 @@ class Schedule:
             or self._is_unused
             or monotonic() >= self._due_time
             # Reading a step that is on a device waits for it, so only when the step matters.
-            or (self._every_steps is not None and int(step) >= self._due_step)
+            or (self._every_steps is not None and _number_of(step) >= self._due_step)
         ):
             return True
         self._passed_over = step
@@ -92,9 +105,9 @@ class Schedule:
     def is_due(self, step: Any) -> bool:
         if self._is_unused:
             self._begin_loop(step)
-        is_wanted = (
-            self._ending.applies_to(step) or self._is_wanted(step) or self._is_at_multiple(step)
-        )
+        is_wanted = self._ending.applies_to(step)
+        if not is_wanted and (self._is_wanted(step) or self._is_at_multiple(step)):
+            is_wanted = not self.is_resumed_step(step)
         if is_wanted and not _are_same(step, self._refused):
             return True
         self._passed_over = step
@@ -108,21 +121,12 @@ class Schedule:
 
     def _begin_loop(self, step: Any) -> None:
         self._is_unused, self._first_step, self._ending.is_in_loop = False, step, True
-        if self._lacks_interval:
-            logger.warning(
-                worded(
-                    "This Checkpointer has neither every_secs nor every_steps, so maybe_save saves "
-                    "only on a signal, or after request_save().",
-                    runner="With --save_checkpoint_interval=inf and no --save_every_steps, this "
-                    "job saves only on a signal, and at its last step.",
-                )
-            )
 
     def _is_wanted(self, step: Any) -> bool:
         return (self.is_requested and not self.has_passed(step)) or self._is_time()
 
     def _is_at_multiple(self, step: Any) -> bool:
-        return self._every_steps is not None and int(step) >= self._due_step
+        return self._every_steps is not None and _number_of(step) >= self._due_step
 
     def _is_time(self) -> bool:
         if monotonic() < self._due_time:
@@ -153,14 +157,15 @@ class SharedSchedule(Schedule):
         ending: Ending,
         is_writing: Callable[[], bool],
         cluster: Cluster,
+        on_alarm: Callable[[Cluster], None],
     ) -> None:
         own_secs = every_secs if cluster.index == 0 else None
         super().__init__(own_secs, every_steps, ending, is_writing)
-        self._lacks_interval &= cluster.index == 0
+        self._on_alarm = on_alarm
         self._cluster = cluster
         self._is_always_due = every_secs == 0
         self._polls: Polls | None = None
-        self._openings = 0
+        self._closings = 0
         self._saves = 0
         self._all_want_save = False
         self._all_know_failure = False
@@ -170,7 +175,17 @@ class SharedSchedule(Schedule):
         self._all_want_save = False
         self._saves += 1  # Last: a wish that was read before this is void.
 
+    def listen(self) -> None:
+        if self._polls is None:
+            channel = self._cluster.channel(f"polls-{self._closings}")
+            self._polls = Polls(channel, self._wish, self._on_alarm)
+
+    def sound_alarm(self) -> None:
+        if polls := self._polls:
+            polls.sound_alarm()
+
     def close(self) -> None:
+        self._closings += 1
         polls, self._polls = self._polls, None
         if polls:
             polls.leave()
@@ -179,13 +194,14 @@ class SharedSchedule(Schedule):
         if self._is_always_due:
             return True
         if self._polls is None:
-            self._openings += 1
-            self._polls = Polls(self._cluster.channel(f"polls-{self._openings}"), self._wish)
+            self.listen()
+        assert self._polls is not None
         is_settled = self._all_want_save or self._ending.signal or self._is_at_multiple(step)
         if not is_settled and self._wish():
             self._polls.ring()
-        for saves, number, wants_save, has_failed in self._polls.pass_call():
-            self._ending.agree_on(number)
+        for saves, forgotten, number, wants_save, has_failed in self._polls.pass_call():
+            if forgotten == self._ending.forgotten_signals:
+                self._ending.agree_on(number)
             self._all_want_save |= wants_save and saves == self._saves
             self._all_know_failure |= has_failed and saves == self._saves
             is_settled = True
@@ -202,9 +218,20 @@ class SharedSchedule(Schedule):
         return (self._all_want_save and not self.has_passed(step)) or self._is_always_due
 
     def _wish(self) -> list[Any] | None:
-        saves = self._saves
+        counts = [self._saves, self._ending.forgotten_signals]
         reasons = [self._watch.signal, self.is_requested or self._is_time(), self.write_failed]
-        return [saves, *reasons] if any(reasons) else None
+        return [*counts, *reasons] if any(reasons) else None
+
+
+def _number_of(step: Any) -> int:
+    """Under `pmap`, a step has a device axis. A save checks that its copies are equal."""
+    if type(step) is int:
+        return step
+    if not getattr(step, "shape", ()):
+        return int(step)
+    if isinstance(step, jax.Array):
+        step = step.addressable_data(0)  # Indexing the array itself would compile a program.
+    return int(np.asarray(step).flat[0])
 
 
 def is_mutable(step: Any) -> bool:
@@ -217,5 +244,5 @@ def _are_same(step: Any, earlier: Any) -> bool:
         return step == earlier
     if earlier is not None and not is_mutable(earlier):
         with contextlib.suppress(RuntimeError, TypeError):
-            return bool(np.all(np.asarray(step) == np.asarray(earlier)))
+            return _number_of(step) == _number_of(earlier)
     return False

@@ -5,27 +5,32 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 import jax
 
-from jaxckpt.cluster import Cluster
+from jaxckpt.cluster import Cluster, job_size
 from jaxckpt.cluster.ending import Ending
-from jaxckpt.errors import StorageError, UnsupportedError
+from jaxckpt.errors import HostError, StorageError, UnsupportedError
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.policy import Keep
+from jaxckpt.restoring.echoes import Echoes
+from jaxckpt.restoring.lineage import Lineage
+from jaxckpt.run.metric_check import refuse_misspelt
 from jaxckpt.run.writer import RunWriter
 from jaxckpt.saving.agreeing import Wishes, agree
 from jaxckpt.saving.background import Background
-from jaxckpt.saving.describe import Description
+from jaxckpt.saving.describe import Description, Viewpoint, describe_state
 from jaxckpt.saving.failures import Tolerance
-from jaxckpt.saving.labels import Labels, plain_step
+from jaxckpt.saving.labels import Labeller, Labels, plain_step
 from jaxckpt.saving.pipeline import Committed, Pending, Saver
 from jaxckpt.saving.staging import Budget, Staging
 from jaxckpt.saving.watchdog import Watchdog
 from jaxckpt.storage import Location
 from jaxckpt.text import size_text
+from jaxckpt.tree import holders
+from jaxckpt.tree.patterns import Replicated
 
 logger = logging.getLogger("jaxckpt")
 
@@ -77,10 +82,25 @@ class Saved:
     reused_bytes: int = 0
 
 
+class SaveArguments(NamedTuple):
+    """What one save is given."""
+
+    step: Any
+    state: Any
+    metrics: Mapping[str, Any] | None = None
+    metadata: Mapping[str, Any] | None = None
+    held_states: Mapping[int, Any] = {}
+    """By `id`, the states of iterators and the like that must not be asked for theirs."""
+
+
 class SaveOptions(NamedTuple):
     """As for `Checkpointer`."""
 
-    keep: Keep
+    keep: Keep | None
+    replicated: Replicated
+    allow_pickle: bool
+    coordinate: bool
+    read_only: bool
     gather: bool
     staging: Staging
     host_memory: int | None
@@ -90,12 +110,21 @@ class SaveOptions(NamedTuple):
 
 
 class Saves:
+    """Runs the saves of one `Checkpointer`, and knows which step was saved last."""
+
     def __init__(
         self, run: Location, cluster: Cluster, ending: Ending, options: SaveOptions
     ) -> None:
         self.cost = Cost()
         self.newest: int | None = None
         """The last step that these saves made durable."""
+        self.last_saved_or_resumed: int | None = None
+        self.is_closed = False
+        self.has_started_any = False
+        self.lineage = Lineage()
+        self._echoes: dict[int, Echoes] = {}
+        """For the step that was restored last, until another is saved."""
+        self._labeller = Labeller()
         self.background = Background()
         self.on_failure: Callable[[], None] = lambda: None
         self._cluster = cluster
@@ -106,25 +135,83 @@ class Saves:
         pulse, budget = self._watchdog.pulse, Budget.within(options.host_memory)
         self.writer = RunWriter(run, options.keep, pulse.beat)
         # Files come from the step before the newest, so that one must stay.
-        reuse = options.reuse and options.keep.last not in (0, 1)
+        reuse = options.reuse and (options.keep is None or options.keep.last not in (0, 1))
         self._saver = Saver(
             cluster, self.writer, budget, options.staging, options.gather, pulse, reuse
         )
 
+    @property
+    def can_write(self) -> bool:
+        return not (self.is_closed or self._options.read_only)
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether a write is under way. The user's own `on_saved` does not count."""
+        pulse = self._watchdog.pulse
+        return pulse.is_ours and (self.background.is_busy() or pulse.task is not None)
+
+    @property
+    def runs_collectives(self) -> bool:
+        return self._options.gather and self._cluster.count > 1
+
+    def has_saved(self, step: int) -> bool:
+        return step == self.last_saved_or_resumed
+
+    def check_can_write(self, action: str) -> None:
+        if not self.can_write:
+            reason = "has read_only=True" if self._options.read_only else "is closed"
+            raise UnsupportedError(
+                f"Cannot {action}: the Checkpointer for {self.writer.run} {reason}."
+            )
+
+    def check_knows_its_hosts(self) -> None:
+        if self._options.coordinate and self._cluster.count < job_size()[1]:
+            raise HostError(
+                "This job has several processes, but the Checkpointer was made before they joined. "
+                "Call jax.distributed.initialize() first, or pass coordinate=False."
+            )
+
+    def refuse_call_from_on_saved(self) -> None:
+        if self.background.is_this_thread():
+            raise UnsupportedError(
+                "on_saved runs as a part of the save, so of the Checkpointer's methods it can call "
+                "only pin, unpin and request_save."
+            )
+
+    def note_restored(self, step: int, echoes: Echoes) -> None:
+        self._echoes = {step: echoes}
+
+    def go_on_from(self, step: int) -> None:
+        self.last_saved_or_resumed = step
+
+    def note_first_call(self, step: Any, state: Any, metrics: Any) -> None:
+        """Learns how the loop starts, and refuses now what its first save would refuse."""
+        self.lineage.see(state)
+        if not self.has_started_any and self.last_saved_or_resumed is None:
+            self.writer.note_first_step(plain_step(step))
+        if self._options.keep is not None and isinstance(metrics, dict):
+            refuse_misspelt(self._options.keep, metrics)
+
     def start(
         self,
-        step: object,
-        describe: Callable[[int], Description],
-        label: Callable[[bool], Labels],
+        arguments: SaveArguments,
         *,
-        overwrite: bool,
-        may_fail: bool,
+        overwrite: bool = False,
+        may_fail: bool = False,
+        is_last_chance: bool = False,
     ) -> bool:
-        """The save before must have been heard. False for a failure that is tolerated."""
+        """Takes the snapshot, and starts the write. Returns False for a tolerated failure.
+
+        The previous save's error must have been raised or dropped. With `is_last_chance`, metrics
+        or metadata that cannot be stored are left out, as they are after a signal.
+        """
+        self.check_knows_its_hosts()
+        step = arguments.step
+        self.has_started_any = True
         self._tolerance.may_fail = may_fail
         try:
             with collection_paused():
-                pending, started = self._stage(step, describe, label, overwrite)
+                pending, started = self._stage(arguments, overwrite, is_last_chance)
         except StorageError as error:
             self._tolerance.may_fail &= not self._ending.signal
             if self._tolerance.note_failure(plain_step(step), error):
@@ -143,11 +230,6 @@ class Saves:
 
     def finish(self) -> None:
         """Waits for the write in flight."""
-        if self.background.is_this_thread():
-            raise UnsupportedError(
-                "on_saved runs as a part of the save, so of the Checkpointer's methods it can call "
-                "only pin, unpin and request_save."
-            )
         started = time.perf_counter()
         self.background.finish()
         self.cost.blocked_secs += time.perf_counter() - started
@@ -180,15 +262,27 @@ class Saves:
         if self._saver.history:
             self._saver.history.distrust()
 
-    def free_memory(self) -> None:
+    def close(self) -> None:
+        """Refuses further saves, and frees the snapshot's memory."""
+        self.is_closed = True
         self._saver.stager.reuse([])
 
+    def _describe(self, step: int, arguments: SaveArguments) -> Description:
+        cluster, options = self._cluster, self._options
+        viewpoint = Viewpoint(cluster.index, 0 if cluster.count > 1 else job_size()[0])
+        known = dict(arguments.held_states)
+        if step in self._echoes:
+            known |= self._echoes[step].true_states()
+        else:
+            self._echoes = {}
+        description = holders.knowing(known).run(
+            describe_state, arguments.state, options.replicated, options.allow_pickle, viewpoint
+        )
+        provenance = self.lineage.provenance(description.provenance, description.flats.values())
+        return dataclasses.replace(description, provenance=provenance)
+
     def _stage(
-        self,
-        step: object,
-        describe: Callable[[int], Description],
-        label: Callable[[bool], Labels],
-        overwrite: bool,
+        self, arguments: SaveArguments, overwrite: bool, is_last_chance: bool
     ) -> tuple[Pending, float]:
         """Also returns when it began, as if the steps that were queued had taken no time."""
         started = time.perf_counter()
@@ -204,20 +298,30 @@ class Saves:
             if stalled := self._watchdog.pulse.given_up:
                 raise StorageError(f"An earlier write still hangs. {stalled}")
             with not_counted():
-                number = plain_step(step)
-            description = describe(number)
+                number = plain_step(arguments.step)
+            description = self._describe(number, arguments)
             if queued := [each.value for each in description.arrays if _is_queued(each.value)]:
                 with not_counted():
                     jax.block_until_ready(queued)
             return number, description
 
-        def label_when_ready(is_last_chance: bool) -> Labels:
+        def label_when_ready(has_signal: bool) -> Labels:
+            is_lenient = is_last_chance or has_signal
             with not_counted():  # Metrics may come from steps that the state does not wait for.
-                return label(is_last_chance)
+                labels = self._labeller.labels(arguments.metrics, arguments.metadata, is_lenient)
+            self.writer.check_metrics(labels.metrics, is_lenient)
+            return labels
 
         writes = self._options.host_memory is not None or self._saver.expects_to_link
         wishes = Wishes(overwrite, self._ending.watch.signal, writes)
-        agreement = agree(self._cluster, self.writer, describe_when_ready, label_when_ready, wishes)
+        agreement = agree(
+            self._cluster,
+            self.writer,
+            describe_when_ready,
+            label_when_ready,
+            wishes,
+            arguments.metrics,
+        )
         if self._cluster.count > 1:
             self._ending.agree_on(agreement.wishes.signal)
         writes = agreement.wishes.writes_in_the_call
@@ -247,7 +351,7 @@ class Saves:
 
         with self._watchdog.watching():
             pending.finish(announce)
-        self.newest = step
+        self.newest = self.last_saved_or_resumed = step
         self._tolerance.note_success()
 
     def _note_failure(self, step: int, error: BaseException) -> None:

@@ -16,6 +16,7 @@ import jaxckpt
 from jaxckpt import Checkpointer, Preempted, StorageError
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.saving import watchdog
+from jaxckpt.storage.local import LocalLocation
 from tests.guarantees.runs import child, newest, save_steps, state_of, versions
 from tests.guarantees.writes import Writes
 from tests.runner import jobs
@@ -124,15 +125,22 @@ def test_several_checkpointers_stop_in_a_loop_that_repeats_its_steps(tmp_path):
     assert [versions(tmp_path / name) for name in "ab"] == [{2: 9}] * 2
 
 
-def test_a_last_save_that_fails_does_not_cost_the_others_theirs(tmp_path, writes):
+def test_a_last_save_that_fails_does_not_cost_the_others_theirs(tmp_path, monkeypatch):
+    write = LocalLocation.write_files
+
+    def write_unless_a(folder, *arguments):
+        if folder.parent.name == "a":
+            raise StorageError("No space left on device.")
+        write(folder, *arguments)
+
+    monkeypatch.setattr(LocalLocation, "write_files", write_unless_a)
     a, b = (Checkpointer(tmp_path / name, every_steps=100) for name in "ab")
-    writes.fail_next(1, errno.ENOSPC)
     with pytest.raises(StorageError, match="No space"), a, b:
         for step in range(1, 9):
             if step == 5:
                 terminate()
-            for ckpt in (a, b):
-                ckpt.maybe_save(step, state_of(step))
+            a.maybe_save(step, state_of(step))
+            b.maybe_save(step, state_of(step))
     assert (step, versions(tmp_path / "b")) == (5, {5: 5})
 
 

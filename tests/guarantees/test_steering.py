@@ -1,6 +1,7 @@
 """What a program or its operator can learn of the saves, and ask of them."""
 
 import logging
+import math
 import re
 import signal
 import threading
@@ -13,7 +14,7 @@ import pytest
 import jaxckpt
 from jaxckpt import Checkpointer, Keep, Preempted, UnsupportedError
 from jaxckpt.cluster import schedule
-from tests.guarantees.runs import KEEP_ALL, state_of, version_of, versions, warnings_heard
+from tests.guarantees.runs import KEEP_ALL, state_of, version_of, versions
 from tests.runner import jobs
 
 
@@ -106,9 +107,15 @@ def test_blocked_time_leaves_out_the_steps_that_were_queued(tmp_path, monkeypatc
     assert queued.is_ready() and ckpt.cost.blocked_secs == 0
 
 
-def test_maybe_save_without_an_interval_warns_once(tmp_path):
-    with warnings_heard() as heard, Checkpointer(tmp_path) as ckpt:
-        ckpt.save(1, 0)
-        assert not heard
-        assert not any(ckpt.maybe_save(step, 0) for step in range(2, 5))
-    assert len(heard) == 1 and "only on a signal" in heard[0]
+@pytest.mark.parametrize(
+    ("options", "saved"),
+    [({}, [5, 10]), ({"every_secs": math.inf}, []), ({"every_steps": 8}, [8])],
+)
+def test_with_no_interval_a_save_is_due_every_five_minutes(tmp_path, monkeypatch, options, saved):
+    now = [0]
+    monkeypatch.setattr(schedule, "monotonic", lambda: now[0])
+    with Checkpointer(tmp_path, **options) as ckpt:
+        for step in range(1, 13):
+            now[0] += 60
+            ckpt.maybe_save(step, step)
+            assert ckpt.steps() == [each for each in saved if each <= step]
