@@ -137,11 +137,9 @@ def next_multiple(step: int, every_steps: int | None) -> float:
     return math.inf if every_steps is None else (step // every_steps + 1) * every_steps
 
 
-def steps_to_keep(
-    keep: Keep, saved: Iterable[StepSummary], earlier: Iterable[Lasting] = ()
-) -> set[int]:
+def steps_to_keep(keep: Keep, saved: Iterable[StepSummary]) -> set[int]:
     """Returns the union of the rules, which always has the newest step and the last healthy one."""
-    selection = Selection(keep, earlier)
+    selection = Selection(keep)
     in_order = sorted(saved, key=lambda each: each.step)
     unwanted = {step for each in in_order for step in selection.add(each)}
     return {each.step for each in in_order} - unwanted

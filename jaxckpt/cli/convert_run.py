@@ -46,9 +46,10 @@ def run(args: argparse.Namespace) -> Report:
             if not args.overwrite and _is_done(job, checkpoint):
                 present.append(step)
             else:
-                lines += export.write(
-                    dataclasses.replace(job, overwrite=True), checkpoint, {}
-                ).lines
+                # Another format's unfinished export must be replaced. Ours is cleared away anyway.
+                overwrite = args.overwrite or output.format != "jaxckpt"
+                job = dataclasses.replace(job, overwrite=overwrite)
+                lines += export.write(job, checkpoint, {}).lines
                 written.append(step)
             if output.format == "orbax":
                 orbax_export.finish_step(job.target.parent, checkpoint.metrics)

@@ -8,7 +8,7 @@ from jaxckpt.cli import ls_runs, sources, step_rows
 from jaxckpt.cli.terminal import FOUND, OK, Report, note, number_text
 from jaxckpt.health import StepSummary
 from jaxckpt.policy import BestRule, best_first
-from jaxckpt.run import listing
+from jaxckpt.run import leftovers, listing
 from jaxckpt.run.choosing import ITSELF, all_choices
 from jaxckpt.storage import Location, locate
 from jaxckpt.storage.room import room_taken
@@ -23,6 +23,7 @@ def run(args: argparse.Namespace) -> Report:
     is_ours = any(choice.kind == "step" or choice == ITSELF for choice in choices)
     runs = [] if is_ours else ls_runs.runs_in(folder, {choice.name for choice in choices})
     if not (choices or runs):
+        leftovers.refuse_if_manifests_are_missing(folder)
         choices = sources.all_in(folder)
     described = run_all(lambda choice: step_rows.describe(folder, choice), choices)
     found = [each for each in described if each is not None]
@@ -33,17 +34,21 @@ def run(args: argparse.Namespace) -> Report:
         for each in steps:
             each["best"] = [each["step"]] == ranked[:1]
     listed = {each["step"] for each in steps}
-    unfinished = [step for step in listing.step_entries(folder) if step not in listed]
+    others = [step for step in listing.step_entries(folder) if step not in listed]
+    without_manifest = leftovers.steps_without_manifest(folder, others)
+    unfinished = sorted(set(others) - set(without_manifest))
     lines = [*ls_runs.table_of(runs), *[""] * bool(choices)] if runs else []
     if choices:
         lines += _table(steps, rule, with_names=any(choice.kind != "step" for choice in choices))
-    room = _room(folder, steps, unfinished)
+    room = _room(folder, steps, others)
     if room < sum(each["bytes"] for each in steps):
         lines.append(f"Steps share files, so together they take {size_text(room)}.")
     if unfinished:
         lines.append(
             f"{counted(len(unfinished), 'more step')} unfinished or set aside: see `jaxckpt prune`."
         )
+    if without_manifest:
+        lines.append(leftovers.describe_missing_manifests(without_manifest))
     looked_at = steps + [each["newest"] for each in runs]
     for each in looked_at:
         if each["error"]:
@@ -55,13 +60,14 @@ def run(args: argparse.Namespace) -> Report:
         "bytes": room + sum(each["bytes"] for each in runs),
         "best_rule": rule and rule._asdict(),
         "unfinished": unfinished,
+        "without_manifest": without_manifest,
     }
     is_damaged = any(each["status"] == "damaged" for each in looked_at)
     return Report(data, lines, FOUND if is_damaged else OK)
 
 
-def _room(run: Location, steps: list[dict[str, Any]], unfinished: list[int]) -> int:
-    others = [listing.step_location(run, step) for step in unfinished]
+def _room(run: Location, steps: list[dict[str, Any]], unlisted: list[int]) -> int:
+    others = [listing.step_location(run, step) for step in unlisted]
     if run.local_path is None:  # Nothing is shared, and each look costs a request.
         return sum(each["bytes"] for each in steps) + room_taken(others)
     return room_taken([*(locate(each["path"], "local") for each in steps), *others])

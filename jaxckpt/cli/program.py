@@ -13,6 +13,7 @@ from jaxckpt.cli.tables import fitted
 from jaxckpt.cli.terminal import BAD_INPUT, FOUND, Report, UsageError, note, to_json
 from jaxckpt.cli.usage import make_parser
 from jaxckpt.errors import CheckpointError, CorruptError
+from jaxckpt.redaction import redact_text
 from jaxckpt.text import printable
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # As the shell reports those signals.
@@ -45,7 +46,7 @@ def _run(args: argparse.Namespace) -> Report:
     try:
         report: Report = command.run(args)
     except (CheckpointError, UsageError, OSError, MemoryError) as error:
-        message = str(error) or type(error).__name__
+        message = redact_text(str(error)) or type(error).__name__
         note(f"jaxckpt {args.command}: {message}")
         return Report(
             {"error": message}, [], FOUND if isinstance(error, CorruptError) else BAD_INPUT

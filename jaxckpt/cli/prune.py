@@ -3,21 +3,21 @@
 import argparse
 import contextlib
 import dataclasses
-import re
 from typing import NamedTuple
 
 from jaxckpt.cli import sources
 from jaxckpt.cli.tables import table
-from jaxckpt.cli.terminal import Report, UsageError, can_ask, confirmed
+from jaxckpt.cli.terminal import BAD_INPUT, OK, Report, UsageError, can_ask, confirmed
 from jaxckpt.errors import ConflictError, CorruptError, NotFoundError, UnsupportedError
-from jaxckpt.format import names, pins, removal
+from jaxckpt.format import in_flight, names, pins, removal, writer_claim
 from jaxckpt.format.manifest import Manifest
-from jaxckpt.limits import MAX_MANIFEST_BYTES
 from jaxckpt.policy import Keep, steps_to_keep
-from jaxckpt.run import listing
+from jaxckpt.run import leftovers, listing
 from jaxckpt.storage import Entry, Location
 from jaxckpt.storage.room import room_freed
 from jaxckpt.text import size_text
+
+_NOT_KEPT = "not kept"
 
 
 class _Waste(NamedTuple):
@@ -28,13 +28,22 @@ class _Waste(NamedTuple):
     entries: tuple[Entry, ...]
 
 
+class _Plan(NamedTuple):
+    """What is to go from the run, and the steps of which something stays that might not."""
+
+    waste: list[_Waste]
+    being_written: list[int]
+    pinned_aside: list[int]
+    without_manifest: list[int]
+
+
 def run(args: argparse.Namespace) -> Report:
     if not args.keep_last and (args.keep_best is not None or args.keep_every_steps):
         raise UsageError("--keep_best and --keep_every_steps need --keep_last.")
     folder = sources.place(args, args.directory)
     if not listing.step_entries(folder):
         sources.own_steps(folder)
-    plan, in_flight, pinned_aside = _plan(folder, args)
+    plan, being_written, pinned_aside, without_manifest = _plan(folder, args)
     if any(waste.reason != "unfinished" for waste in plan):
         _check_newest(folder)
     sizes = room_freed(
@@ -49,16 +58,16 @@ def run(args: argparse.Namespace) -> Report:
     lines = table(["step", "size", "why"], rows, numbers=(0, 1)) if plan else []
     done = bool(plan) and args.yes
     if plan and not args.yes and can_ask():
-        done = confirmed(f"Delete {size} for good?", lines)
+        done = confirmed(f"Delete {size} permanently?", lines)
         lines = []  # They were shown with the question.
     if done:
         # A job may have saved while the question was open.
-        if not args.yes and not set(_plan(folder, args)[0]).issuperset(plan):
+        if not args.yes and not set(_plan(folder, args).waste).issuperset(plan):
             raise ConflictError(
                 f"A job has changed {folder} meanwhile, so nothing was deleted. Try again."
             )
         for waste in plan:
-            _delete(listing.step_location(folder, waste.step), waste.entries)
+            _delete(folder, waste)
         lines.append(f"Deleted {size} from {folder}.")
     elif plan:
         lines.append(
@@ -69,9 +78,11 @@ def run(args: argparse.Namespace) -> Report:
     if pinned_aside:
         steps = ", ".join(map(str, pinned_aside))
         lines.append(f"Set aside, but kept until `jaxckpt unpin`: step {steps}.")
-    if in_flight:
+    if without_manifest:
+        lines.append(leftovers.describe_missing_manifests(without_manifest))
+    if being_written:
         lines.append(
-            f"A job may be writing step {', '.join(map(str, in_flight))}. If none is running, "
+            f"A job may be writing step {', '.join(map(str, being_written))}. If none is running, "
             "--unfinished deletes its unfinished files."
         )
     found = [
@@ -82,10 +93,11 @@ def run(args: argparse.Namespace) -> Report:
         "path": str(folder),
         "delete": found,
         "bytes": sum(sizes),
-        "left_alone": in_flight,
+        "left_alone": being_written,
+        "without_manifest": without_manifest,
         "done": done,
     }
-    return Report(data, lines)
+    return Report(data, lines, BAD_INPUT if plan and not done else OK)
 
 
 def _check_newest(run: Location) -> None:
@@ -100,62 +112,59 @@ def _check_newest(run: Location) -> None:
         ) from error
 
 
-def _plan(run: Location, args: argparse.Namespace) -> tuple[list[_Waste], list[int], list[int]]:
-    """Also returns the steps that may be a save in flight, and those set aside with a pin."""
+def _plan(run: Location, args: argparse.Namespace) -> _Plan:
     newest = listing.newest_step(run)
-    plan, in_flight, finished, pinned = [], [], {}, set()
-    pinned_aside = []
+    plan, finished, pinned = _Plan([], [], [], []), {}, set()
     folders = listing.step_entries(run)
     for step, entry in folders.items():
         folder = listing.step_location(run, step)
         # Listed before the manifest is read: a save that ends in between is then seen as finished.
         entries = sorted(folder.entries())
         if any(each.name == names.PIN_OF_SET_ASIDE for each in entries):
-            pinned_aside.append(step)
-        manifest: Manifest | None = None
+            plan.pinned_aside.append(step)
+        needed: frozenset[str] = frozenset()
         try:
-            manifest = finished[step] = listing.manifest_of(run, step)
+            finished[step] = listing.manifest_of(run, step)
+            needed = finished[step].payload
         except NotFoundError:
-            pass
+            if leftovers.has_lost_its_manifest(entries):
+                plan.without_manifest.append(step)
         except (CorruptError, UnsupportedError):
             continue  # There is no telling which of its files it needs.
         if any(each.name == names.PIN for each in entries):
             pinned.add(step)
         if entry.is_link or pins.has_pin(entries):
             continue
-        needed = manifest.payload if manifest else frozenset()
-        spare = [
-            each for each in entries if names.is_payload(each.name) and each.name not in needed
-        ]
-        aside = [each for each in entries if names.SET_ASIDE.fullmatch(each.name)]
-        if (newest is None or step >= newest) and not args.unfinished:
-            named = _tokens_in(folder, aside)
-            safe = [each for each in spare if not named.isdisjoint(names.TOKEN.findall(each.name))]
-            in_flight += [step] * (safe != spare)
-            spare = safe
-        if aside or spare:
-            reasons = {each.name.split(".")[1] for each in aside} or {"unfinished"}
-            plan.append(_Waste(step, " and ".join(sorted(reasons)), (*spare, *aside)))
+        spare = [each for each in entries if each.name not in needed]
+        set_aside = _set_aside(folder, spare)
+        unfinished = [each for each in in_flight.marked(spare) if each not in set_aside]
+        if unfinished and (newest is None or step >= newest) and not args.unfinished:
+            plan.being_written.append(step)
+            unfinished = []
+        if set_aside or unfinished:
+            found = (names.SET_ASIDE.fullmatch(each.name) for each in set_aside)
+            reasons = {each[1] for each in found if each} or {"unfinished"}
+            plan.waste.append(
+                _Waste(step, " and ".join(sorted(reasons)), (*unfinished, *set_aside))
+            )
     for step in _unwanted(finished, args):
         if finished[step].step == step and not folders[step].is_link and step not in pinned:
             needed = finished[step].payload | {names.MANIFEST}
             entries = sorted(listing.step_location(run, step).entries())
-            plan.append(
-                _Waste(step, "not kept", tuple(each for each in entries if each.name in needed))
+            plan.waste.append(
+                _Waste(step, _NOT_KEPT, tuple(each for each in entries if each.name in needed))
             )
-    return sorted(plan), in_flight, pinned_aside
+    plan.waste.sort()
+    return plan
 
 
-def _tokens_in(folder: Location, manifests: list[Entry]) -> set[str]:
-    """By their text, as a manifest that was set aside may be too damaged to parse."""
-    tokens = set()
-    for entry in manifests:
-        with contextlib.suppress(NotFoundError):
-            text = (folder / entry.name).read_bytes(MAX_MANIFEST_BYTES).decode(errors="replace")
-            tokens.update(re.findall(rf'"token":"({names.TOKEN.pattern})"', text[:200]))
-            for kind in (names.ARRAYS, names.OBJECTS, names.SHARDED):  # Format 1 names its files.
-                tokens.update(names.TOKEN.findall(" ".join(kind.findall(text))))
-    return tokens
+def _set_aside(folder: Location, entries: list[Entry]) -> list[Entry]:
+    """Returns the manifests that were set aside, and their files."""
+    manifests = [each for each in entries if names.SET_ASIDE.fullmatch(each.name)]
+    named = leftovers.named_by_manifests(folder, manifests)
+    if named is None:  # A damaged manifest has all the files that no save has marked.
+        return in_flight.unmarked(entries) + manifests
+    return [each for each in entries if each.name in named] + manifests
 
 
 def _unwanted(finished: dict[int, Manifest], args: argparse.Namespace) -> list[int]:
@@ -172,14 +181,20 @@ def _unwanted(finished: dict[int, Manifest], args: argparse.Namespace) -> list[i
     return [step for step in finished if step not in kept]
 
 
-def _delete(folder: Location, entries: tuple[Entry, ...]) -> None:
-    if any(entry.name == names.MANIFEST for entry in entries):
-        with contextlib.suppress(NotFoundError):
-            if removal.unfinish_unless_pinned(folder) is None:
+def _delete(run: Location, waste: _Waste) -> None:
+    folder = listing.step_location(run, waste.step)
+    if waste.reason == _NOT_KEPT:
+        with contextlib.suppress(NotFoundError):  # A running job has deleted it.
+            manifest = listing.manifest_of(run, waste.step, with_contents=True)
+            if not removal.delete_unless_pinned(folder, manifest):
                 raise ConflictError(f"{folder} was pinned meanwhile, so it stays. Try again.")
-    removal.delete_payload(folder, entries)
+        writer_claim.revoke(run)
+        return
+    removal.delete_payload(folder, waste.entries)
     # Manifests that were set aside go last, so that the next prune knows what belonged to them.
-    for entry in entries:
-        if names.SET_ASIDE.fullmatch(entry.name):
-            (folder / entry.name).delete()
+    manifests = [each for each in waste.entries if names.SET_ASIDE.fullmatch(each.name)]
+    if manifests:
+        removal.sync_unless_gone(folder)
+    for entry in manifests:
+        (folder / entry.name).delete()
     folder.remove_folder()

@@ -3,9 +3,8 @@
 import argparse
 
 from jaxckpt.cli import sources
-from jaxckpt.cli.terminal import Report, confirmed
+from jaxckpt.cli.terminal import BAD_INPUT, Report, confirmed
 from jaxckpt.errors import ConflictError
-from jaxckpt.policy import Keep
 from jaxckpt.run.writer import RunWriter, steps_after
 from jaxckpt.text import counted
 
@@ -23,14 +22,13 @@ def run(args: argparse.Namespace) -> Report:
         return Report(data, [f"Step {step} is already the newest in {folder}."])
     what = f"{counted(len(later), 'step')} of {folder}: {', '.join(map(str, later))}."
     if not (args.yes or confirmed(f"Rewind to step {step}?", [f"This sets aside {what}"])):
-        return Report(
-            data, [f"This would set aside {what}", "Nothing was changed. To act, pass --yes."]
-        )
+        lines = [f"This would set aside {what}", "Nothing was changed. To act, pass --yes."]
+        return Report(data, lines, BAD_INPUT)
     if steps_after(folder, step) != later:
         raise ConflictError(f"A job has saved in {folder} meanwhile. Stop it, and then rewind.")
-    RunWriter(folder, Keep(last=None)).rewind(step)
+    RunWriter(folder, keep=None).rewind(step)
     lines = [
         f"Set aside {what}",
-        f"The run goes on from step {step}. `jaxckpt prune` frees their space.",
+        f"The run goes on from step {step}. Their files stay until `jaxckpt prune` deletes them.",
     ]
     return Report(data | {"done": True}, lines)

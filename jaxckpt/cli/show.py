@@ -17,6 +17,7 @@ from jaxckpt.cli import sources
 from jaxckpt.cli.statistics import Stats
 from jaxckpt.cli.tables import table
 from jaxckpt.cli.terminal import Report, number_text, plain, progress
+from jaxckpt.redaction import redact
 from jaxckpt.text import counted, size_text
 from jaxckpt.transforms.select import leaves_in, selected
 from jaxckpt.tree.stored_types import Opaque
@@ -46,8 +47,9 @@ def run(args: argparse.Namespace) -> Report:
                 f"{name}={number_text(value)}" for name, value in checkpoint.metrics.items()
             )
         )
-    if checkpoint.metadata:
-        text = json.dumps(plain(checkpoint.metadata), ensure_ascii=False)
+    metadata = redact(checkpoint.metadata)  # Earlier formats and other tools stored secrets.
+    if metadata:
+        text = json.dumps(plain(metadata), ensure_ascii=False)
         lines.append(f"metadata: {_shortened(text, _LONGEST_METADATA)}")
     lines += ["", *_table(rows, args.stats), ""]
     lines.append(
@@ -60,7 +62,7 @@ def run(args: argparse.Namespace) -> Report:
     about = {
         "saved_at": checkpoint.saved_at,
         "metrics": checkpoint.metrics,
-        "metadata": checkpoint.metadata,
+        "metadata": metadata,
     }
     return Report(sources.identity(checkpoint) | about | {"bytes": size, "leaves": rows}, lines)
 

@@ -8,11 +8,13 @@ from typing import NamedTuple, NoReturn
 import jaxckpt
 from jaxckpt.cli import arguments
 from jaxckpt.cli.terminal import UsageError
+from jaxckpt.redaction import redact_text
 from jaxckpt.text import parse_size, printable
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = redact_text(message)  # It may quote the arguments.
         try:
             super().error(printable(message))
         except SystemExit as stop:
@@ -25,7 +27,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Inspects, converts and tidies checkpoints: jaxckpt's own and other tools'.",
         epilog=_epilog(
             "Exit status: 0 when all is well, 1 for damage or a difference, 2 for bad usage or "
-            "input.",
+            "input, or a confirmation that is lacking.",
             "ls runs/a",
         ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -389,7 +391,7 @@ COMMANDS = {
         "delete steps that are set aside, unfinished or no longer wanted",
         "runs/a --keep_last 2 --keep_every_steps 10000",
         "Without flags, it deletes steps that were rewound or set aside as damaged, and unfinished "
-        "saves below the newest step.",
+        "saves below the newest step. It never deletes weights whose manifest is missing.",
     ),
     "plot": _Command(
         _plot,

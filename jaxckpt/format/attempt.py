@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable
 
 from jaxckpt.errors import CheckpointError, ConflictError, NotFoundError, StorageError
-from jaxckpt.format import names
+from jaxckpt.format import in_flight, names
 from jaxckpt.format.manifest import Manifest, has_token, read_manifest, write_manifest
-from jaxckpt.format.removal import delete_payload, has_set_aside, unfinish
+from jaxckpt.format.removal import delete_payload, files_of, has_set_aside, unfinish
 from jaxckpt.storage import Entry, Location
+from jaxckpt.storage.permissions import pass_on_permissions
 
 LAG_SECS = 10.0
 """How long a network file system may take to show another host's file."""
@@ -24,12 +25,14 @@ class Attempt:
         self._make_room = make_room
         self.token = token
         self._earlier: list[Entry] | None = None
+        self._replaced_tokens: set[str] = set()
 
     def begin(self) -> None:
         """Before host 0 first writes. It may be called again."""
         if self._earlier is None:
             self._make_room(self)
             self.folder.make_folder()
+            in_flight.mark(self.folder, [self.token])
             self._earlier = [each for each in self.folder.entries() if self.token not in each.name]
 
     def commit(
@@ -40,25 +43,39 @@ class Attempt:
         Returns the files of other attempts that it leaves, as a racing overwrite may commit them.
         """
         present = self._entries_with(manifest)
+        if previous:
+            pass_on_permissions(self.folder, previous.payload, manifest.payload)
+            self._replaced_tokens = names.tokens_in(previous.payload)
+            in_flight.mark(self.folder, self._replaced_tokens)
         write_manifest(self.folder, manifest, replace=replace)
         self._withdraw_if_cleared(manifest, previous)
-        replaced = previous.payload if previous else frozenset()
+        replaced = set(files_of(previous, present) if previous else ())
         # Beside a manifest that was set aside, the others are kept for `prune`.
         earlier = [] if has_set_aside(present) else self._earlier or []
-        earlier = [each for each in earlier if each.name not in replaced]
+        earlier = [each for each in earlier if each not in replaced]
         with contextlib.suppress(CheckpointError):  # The step is saved, whatever happens here.
-            delete_payload(self.folder, [e for e in present if e.name in replaced])
+            in_flight.unmark(self.folder, [self.token])
+            if previous:
+                delete_payload(self.folder, files_of(previous, self.folder.entries()))
             if not replace:
-                delete_payload(self.folder, earlier)
+                delete_payload(self.folder, in_flight.marked(earlier))
         return earlier if replace else []
 
-    def undo(self) -> None:
-        """Removes what any host wrote, unless it turns out to have been committed."""
+    def undo(self, *, others_may_write: bool = False) -> None:
+        """Removes what any host wrote, unless it turns out to have been committed.
+
+        If other hosts may still be writing, the mark stays, so that their files go later.
+        """
         with contextlib.suppress(CheckpointError):
             with contextlib.suppress(NotFoundError):
                 if read_manifest(self.folder).token == self.token:
+                    in_flight.unmark(self.folder, [self.token])
                     return
-            delete_payload(self.folder, [e for e in self.folder.entries() if self.token in e.name])
+            written = [each for each in self.folder.entries() if self.token in each.name]
+            if others_may_write:
+                written = [each for each in written if not names.IN_FLIGHT.fullmatch(each.name)]
+            delete_payload(self.folder, written)
+            in_flight.unmark(self.folder, self._replaced_tokens)
             self.folder.remove_folder()
 
     def _withdraw_if_cleared(self, manifest: Manifest, previous: Manifest | None) -> None:
@@ -68,6 +85,9 @@ class Attempt:
             return
         with contextlib.suppress(NotFoundError):  # Else it has been replaced or pruned since.
             if has_token(self.folder, self.token):
+                # The other job may have taken the mark too, and `undo` may never be reached.
+                with contextlib.suppress(StorageError):
+                    in_flight.mark(self.folder, [self.token])
                 if previous:
                     write_manifest(self.folder, previous, replace=True)
                 else:

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Iterable
 
 from jaxckpt.storage.base import TEMPORARY_NAME
 
@@ -15,6 +16,7 @@ ARRAYS = re.compile(rf"arrays-{TOKEN.pattern}(?:-[0-9]+){{1,2}}\.safetensors")
 INDEX = re.compile(rf"index-{TOKEN.pattern}-[0-9]+\.json")
 PROBE = re.compile(rf"probe-{TOKEN.pattern}-[0-9]+")
 CLEARING = re.compile(rf"clearing-{TOKEN.pattern}")
+IN_FLIGHT = re.compile(rf"in-flight-{TOKEN.pattern}")
 OBJECTS = re.compile(rf"objects-{TOKEN.pattern}\.dill")
 SHARDED = re.compile(rf"sharded-{TOKEN.pattern}")
 """Format 1's folder of sharded arrays."""
@@ -46,19 +48,33 @@ def clearing_notice(token: str) -> str:
     return f"clearing-{token}"
 
 
+def in_flight_mark(token: str) -> str:
+    return f"in-flight-{token}"
+
+
 def token_in(name: str) -> str:
     """Of a name for which `is_payload` holds."""
     return str(TOKEN.findall(name)[0])
+
+
+def tokens_in(payload: Iterable[str]) -> set[str]:
+    """Returns the tokens in a manifest's file names. In format 1 they need not be its own."""
+    return {token_in(name) for name in payload if is_payload(name)}
 
 
 def set_aside_manifest(reason: str) -> str:
     return f"manifest-{new_token()}.{reason}.json"
 
 
+def is_content(name: str) -> bool:
+    """Whether a file of this name holds a part of a checkpoint."""
+    return any(kind.fullmatch(name) for kind in (ARRAYS, INDEX, OBJECTS, SHARDED))
+
+
 def is_payload(name: str) -> bool:
     """Whether only an attempt to save could have made this name."""
-    kinds = (ARRAYS, INDEX, PROBE, CLEARING, OBJECTS, SHARDED, TEMPORARY_NAME)
-    return any(kind.fullmatch(name) for kind in kinds)
+    scratch = (PROBE, CLEARING, IN_FLIGHT, TEMPORARY_NAME)
+    return is_content(name) or any(kind.fullmatch(name) for kind in scratch)
 
 
 def is_ours(name: str) -> bool:

@@ -1,53 +1,103 @@
-"""Clears away what dead attempts left in a step's folder, where a live rival looks just the same.
+"""Tells what a crashed save left in a step's folder from weights that have lost their manifest.
 
-The clearer writes a notice for each attempt, and only then decides that it is not committed. A
-writer looks for that notice and for its files after its commit. So one of them sees the other.
+Only files that are marked as in flight are cleared away, but a live rival's look just the same. So
+the clearer writes a notice for each attempt, and only then decides that it is not committed. A
+writer looks for that notice and for its files after its commit. One of them sees the other.
 """
 
 import contextlib
+from collections.abc import Iterable
 
-from jaxckpt.errors import CorruptError, NotFoundError, StorageError, UnsupportedError
-from jaxckpt.format import names, pins, removal
+from jaxckpt import text
+from jaxckpt.errors import (
+    ConflictError,
+    CorruptError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+)
+from jaxckpt.format import in_flight, names, pins, removal
 from jaxckpt.format.manifest import loads
 from jaxckpt.limits import MAX_MANIFEST_BYTES
+from jaxckpt.run import listing
 from jaxckpt.storage import Entry, Location
+from jaxckpt.threads import run_all
 
 
 def clear_dead_attempts(folder: Location, own_token: str) -> None:
     entries = folder.entries()
-    if all(entry.name != names.MANIFEST for entry in entries) or may_hold_strays(entries):
-        _clear(folder, {e for e in _strays(folder, entries) if own_token not in e.name})
-
-
-def may_hold_strays(entries: list[Entry]) -> bool:
-    """Whether the files are of more than one attempt. That takes no read of the manifest."""
-    return len({names.token_in(e.name) for e in entries if names.is_payload(e.name)}) != 1
-
-
-def _clear(folder: Location, strays: set[Entry]) -> None:
-    if not strays:
+    suspects = {each for each in strays(folder, entries) if own_token not in each.name}
+    if not suspects:
         return
-    notices = {names.clearing_notice(names.token_in(entry.name)) for entry in strays}
+    # A job that has just committed may still have its mark, and must not take its step back.
+    committed = names.tokens_in(e.name for e in entries if e not in suspects)
+    tokens = names.tokens_in(entry.name for entry in suspects) - committed
+    notices = {names.clearing_notice(token) for token in tokens}
     for name in notices:
-        with contextlib.suppress(StorageError):  # On a full disk, the room matters more.
+        with contextlib.suppress(StorageError):  # On a full disk, the space matters more.
             (folder / name).write([], 0)
-    dead = strays.intersection(_strays(folder, folder.entries()))
+    dead = suspects.intersection(strays(folder, folder.entries()))
     removal.delete_payload(folder, [entry for entry in dead if entry.name not in notices])
     for name in notices:
         (folder / name).delete()
 
 
-def _strays(folder: Location, entries: list[Entry]) -> list[Entry]:
-    """The files of attempts that no manifest names. Where that is in doubt, there are none."""
-    present, needed = {entry.name for entry in entries}, set[str]()
-    if pins.has_pin(entries):
+def strays(folder: Location, entries: list[Entry]) -> list[Entry]:
+    """Returns the files that are marked as in flight and that no manifest names, with the marks."""
+    marked = in_flight.marked(entries)
+    if not marked or pins.has_pin(entries):
         return []
-    for name in present:
+    needed = named_by_manifests(folder, entries)
+    # With a file missing, the manifest may be the stray, and the other files the step.
+    if needed is None or not needed <= {entry.name for entry in entries}:
+        return []
+    return [entry for entry in marked if entry.name not in needed]
+
+
+def named_by_manifests(folder: Location, entries: Iterable[Entry]) -> set[str] | None:
+    """Returns the files of the step and of those set aside, or None if a manifest is unreadable."""
+    needed: set[str] = set()
+    for name, *_ in entries:
         if name == names.MANIFEST or names.SET_ASIDE.fullmatch(name):
             try:
                 needed |= loads((folder / name).read_bytes(MAX_MANIFEST_BYTES), name).payload
             except (NotFoundError, CorruptError, UnsupportedError):
-                return []
-    if not needed <= present:  # The manifest may be the stray, and the other files the step.
-        return []
-    return [each for each in entries if names.is_payload(each.name) and each.name not in needed]
+                return None
+    return needed
+
+
+def has_lost_its_manifest(entries: list[Entry]) -> bool:
+    """Whether a step's folder holds weights that neither a crash nor a rewind explains."""
+    if any(entry.name == names.MANIFEST for entry in entries) or removal.has_set_aside(entries):
+        return False
+    return bool(in_flight.unmarked(entries))
+
+
+def steps_without_manifest(run: Location, steps: Iterable[int]) -> list[int]:
+    """Returns those of the steps for which `has_lost_its_manifest` holds."""
+
+    def look(step: int) -> bool:
+        return has_lost_its_manifest(listing.step_location(run, step).entries())
+
+    steps = list(steps)
+    states = run_all(look, steps, run.requests_at_once)
+    return [step for step, state in zip(steps, states, strict=True) if state]
+
+
+def describe_missing_manifests(steps: list[int]) -> str:
+    return (
+        f"The weights of step {text.listing([str(step) for step in steps])} have no "
+        f"{names.MANIFEST}, so they cannot be resumed. jaxckpt never deletes them."
+    )
+
+
+def refuse_if_manifests_are_missing(run: Location) -> None:
+    """Keeps a run with no finished step from starting anew, if it holds someone's weights."""
+    steps = steps_without_manifest(run, listing.step_entries(run))
+    if steps:
+        raise ConflictError(
+            f"{listing.step_location(run, steps[-1])} holds weights, but no {names.MANIFEST}, and "
+            f"no step of {run} has one. If the run is being copied, let the copy finish, with its "
+            "*.json files. Otherwise `load` opens each *.safetensors file by itself. To start a "
+            "new run, use another folder, or move these steps out of this one."
+        )

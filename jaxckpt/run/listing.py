@@ -1,5 +1,6 @@
 """Looks at a run's folder while a writer may be changing it."""
 
+import itertools
 from collections.abc import Iterable
 
 from jaxckpt.errors import CorruptError, NotFoundError, StorageError
@@ -21,8 +22,17 @@ def step_location(run: Location, step: int) -> Location:
 
 def step_entries(run: Location) -> dict[int, Entry]:
     """The folders that are named like steps, finished or not, in order."""
-    found = {names.step_of(entry.name): entry for entry in run.entries() if entry.is_folder}
+    return steps_among(run.entries())
+
+
+def steps_among(entries: Iterable[Entry]) -> dict[int, Entry]:
+    found = {names.step_of(entry.name): entry for entry in entries if entry.is_folder}
     return {step: found[step] for step in sorted(step for step in found if step is not None)}
+
+
+def above(entries: dict[int, Entry], step: int) -> list[int]:
+    """Returns the later steps of a listing, in order, without going through the earlier ones."""
+    return list(itertools.takewhile(lambda each: each > step, reversed(entries)))[::-1]
 
 
 def is_committed(run: Location, step: int) -> bool:

@@ -1,7 +1,7 @@
 """Pins a run's steps by their numbers."""
 
 from jaxckpt.errors import NotFoundError
-from jaxckpt.format import pins
+from jaxckpt.format import pins, writer_claim
 from jaxckpt.run import listing
 from jaxckpt.storage import Location
 
@@ -16,7 +16,9 @@ def pin(run: Location, step: int) -> None:
 def unpin(run: Location, step: int) -> bool:
     """Says whether it was pinned."""
     was_pinned = pins.unpin(listing.step_location(run, step))
-    if not was_pinned and not listing.is_committed(run, step):
+    if was_pinned:
+        writer_claim.note_unpinned(run, step)
+    elif not listing.is_committed(run, step):
         raise _no_such_step("unpin", run, step)
     return was_pinned
 

@@ -1,19 +1,18 @@
 """Deletes the steps that a run no longer keeps, and what crashed saves left."""
 
 import contextlib
-import itertools
 import logging
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from jaxckpt.errors import CorruptError, NotFoundError, StorageError, UnsupportedError
 from jaxckpt.format import names, pins, removal
+from jaxckpt.format.keep_rules import RunRules
 from jaxckpt.format.manifest import Manifest
-from jaxckpt.health import StepSummary, healthiest
-from jaxckpt.policy import Keep, Lasting, lasting_rules, steps_to_keep
-from jaxckpt.run import listing
-from jaxckpt.run.leftovers import may_hold_strays
+from jaxckpt.health import StepSummary
+from jaxckpt.policy import Selection
+from jaxckpt.run import leftovers, listing
 from jaxckpt.storage import Entry, Location
 from jaxckpt.text import size_text
 from jaxckpt.threads import run_all
@@ -24,86 +23,149 @@ logger = logging.getLogger("jaxckpt")
 class Retention:
     """Looks at each step once, and remembers it, so that a save costs the same in a long run."""
 
-    def __init__(self, run: Location, keep: Keep, beat: Callable[[], None]) -> None:
+    def __init__(self, run: Location, beat: Callable[[], None]) -> None:
         """`beat` is called for each step that is looked at or deleted."""
         self._beat = beat
         self._run = run
-        self._keep = keep
         self._known: dict[int, StepSummary | None] = {}
         """None is a folder that counts for nothing and is left alone."""
-        self._newest: tuple[str, tuple[Lasting, ...]] | None = None
-        """The token and the rules of the step that was committed last."""
-        self._needs_summaries = keep.last is not None
+        self._converted: set[int] = set()
+        self.pinned: set[int] = set()
+        """The steps that only a pin keeps."""
+        self._needs_summaries = False
+        """A run that keeps all its steps has no need to read them, until one is unhealthy."""
+        self._selection: Selection | None = None
+        """None if it must be made anew from all the steps."""
+        self._selected_from: tuple[RunRules, dict[int, Entry], StepSummary] | None = None
+        """The rules, the listing and the newest step that the selection has seen."""
+        self._failures: list[StorageError] = []
         self._has_said_none_is_healthy = False
 
     def remember(self, manifest: Manifest) -> None:
-        """Of the step that is now the newest."""
+        """Records the step that is now the newest."""
         assert manifest.step is not None
-        self._known[manifest.step] = manifest.summary(manifest.step)
-        self._newest = manifest.token, manifest.lasting
+        self._known[manifest.step] = self._summary(manifest.step, manifest)
 
     def leave_alone(self, step: int) -> None:
         self._known[step] = None
+        self._selection = None
 
     def forget(self, step: int) -> None:
         self._known.pop(step, None)
+        self._selection = None
 
-    def rules_for(self, step: int, head: int, token: str | None) -> tuple[Lasting, ...]:
-        """What a new step records: this job's rules, and those of `head` that it leaves unset."""
-        if self._newest and self._newest[0] == token:
-            return lasting_rules(self._keep, step, self._newest[1])
-        earlier: int | None = head
-        while earlier is not None and earlier >= 0:
-            with contextlib.suppress(NotFoundError, CorruptError, UnsupportedError):
-                rules = listing.manifest_of(self._run, earlier).lasting
-                return lasting_rules(self._keep, step, rules)
-            earlier = listing.newest_step(self._run, below=earlier)
-        return lasting_rules(self._keep, step, ())
+    def prune(
+        self,
+        newest: int,
+        rules: RunRules,
+        entries: dict[int, Entry],
+        unpinned: set[int] | None,
+        check: Callable[[], None],
+    ) -> None:
+        """Deletes what `rules` no longer keep, now that step `newest` is committed.
 
-    def prune(self, newest: int, entries: dict[int, Entry], check: Callable[[], None]) -> None:
-        """`newest` was just committed, and `entries` are the run's folders.
-
-        `check` is called before anything is deleted, and raises if the run is no longer ours.
-        A step that fails does not hold up the others. It is raised last, and tried again next time.
+        `entries` are the run's folders. `unpinned` are the steps that have lost their pins, or None
+        if any may have. `check` is called before anything is deleted, and raises if the run is no
+        longer ours. A step that fails does not hold up the others: its error is raised last, and
+        it is tried again next time.
         """
-        failures: list[StorageError] = []
+        summary = self._known[newest]
+        assert summary is not None
+        if not self._needs_summaries and (rules.keep.last is not None or summary.ailment):
+            self._needs_summaries = True
+            self._known, self._selection = {newest: summary}, None
+        # It is put back only at the end, as after an error some unwanted steps are still there.
+        selection, self._selection, self._failures = self._selection, None, []
+        unwanted = self._extend(selection, summary, rules, entries)
+        if selection is None or unwanted is None:
+            selection, unwanted = self._select_anew(newest, rules, entries, check)
+            self.pinned.intersection_update(unwanted)
+        if summary.ailment:
+            self._warn_of_ailment(summary, selection.last_healthy.summary or summary)
+        if unpinned is None:
+            unpinned = set(self.pinned)
+        unpinned &= self.pinned
+        self.pinned -= unpinned
+        for step in self._not_protected({*unwanted, *unpinned}, rules):
+            check()
+            self._update(step, self._delete, entries[step])
+        if self._failures:
+            raise self._failures[0]
+        self._selection, self._selected_from = selection, (rules, entries, summary)
 
-        def update(step: int, look: Callable[[int, Entry], StepSummary | None]) -> None:
-            try:
-                self._beat()
-                self._known[step] = look(step, entries[step])
-            except StorageError as error:
-                self.forget(step)
-                failures.append(error)
+    def _extend(
+        self,
+        selection: Selection | None,
+        newest: StepSummary,
+        rules: RunRules,
+        entries: dict[int, Entry],
+    ) -> list[int] | None:
+        """Adds the newest step, and returns the unwanted ones. None if more than that is new."""
+        if selection is None or self._selected_from is None:
+            return None
+        earlier_rules, earlier_entries, before = self._selected_from
+        if rules != earlier_rules or entries is not earlier_entries:
+            return None
+        if listing.above(entries, before.step)[:1] == [newest.step]:
+            return selection.add(newest)
+        is_same_save = (newest.step, newest.saved_at) == (before.step, before.saved_at)
+        has_only_gained = before.metrics.items() <= newest.metrics.items()
+        if is_same_save and has_only_gained and newest.symptoms == before.symptoms:
+            return selection.add_metrics(newest)
+        return None
 
-        def is_loose(step: int) -> bool:
-            with contextlib.suppress(StorageError):  # Deleting it looks again.
-                return not pins.is_pinned(listing.step_location(self._run, step))
-            return True
-
+    def _select_anew(
+        self, newest: int, rules: RunRules, entries: dict[int, Entry], check: Callable[[], None]
+    ) -> tuple[Selection, list[int]]:
         self._known = {step: each for step, each in self._known.items() if step in entries}
-        summary = self._known.get(newest)
-        if summary and summary.ailment and not self._needs_summaries:
-            self._needs_summaries, self._known = True, {newest: summary}
         unknown = [step for step in entries if step < newest and step not in self._known]
         if unknown:
             check()
-        run_all(lambda step: update(step, self._inspect), unknown)
-        saved = [each for step, each in self._known.items() if each and step <= newest]
-        if summary and summary.ailment:
-            self._warn_of_ailment(summary, saved)
-        if self._keep.last is not None and self._newest:
-            kept = steps_to_keep(self._keep, saved, self._newest[1])
-            unwanted = sorted({each.step for each in saved} - kept)
-            loose = run_all(is_loose, unwanted, self._run.requests_at_once)
-            for step in itertools.compress(unwanted, loose):
-                check()
-                update(step, self._delete)
-        if failures:
-            raise failures[0]
+        run_all(lambda step: self._update(step, self._inspect, entries[step]), unknown)
+        selection, unwanted = Selection(rules.keep, rules.ended), []
+        for step in entries:
+            summary = self._known.get(step)
+            if summary and rules.other_model_until < step <= newest:
+                unwanted += selection.add(summary)
+        return selection, unwanted
 
-    def _warn_of_ailment(self, newest: StepSummary, saved: list[StepSummary]) -> None:
-        fallback = healthiest(saved) or newest
+    def _not_protected(self, steps: Iterable[int], rules: RunRules) -> list[int]:
+        """Returns those of the steps that may go, in order, and records the pinned ones."""
+
+        def is_pinned(step: int) -> bool:
+            with contextlib.suppress(StorageError):  # Deleting it looks again.
+                return pins.is_pinned(listing.step_location(self._run, step))
+            return False
+
+        loose = sorted(
+            step
+            for step in steps
+            if step > rules.unruled_until
+            and step not in self._converted
+            and step not in self.pinned
+        )
+        states = run_all(is_pinned, loose, self._run.requests_at_once)
+        self.pinned.update(step for step, state in zip(loose, states, strict=True) if state)
+        return [step for step in loose if step not in self.pinned]
+
+    def _update(
+        self, step: int, look: Callable[[int, Entry], StepSummary | None], entry: Entry
+    ) -> None:
+        try:
+            self._beat()
+            self._known[step] = look(step, entry)
+        except StorageError as error:
+            self.forget(step)
+            self._failures.append(error)
+
+    def _summary(self, step: int, manifest: Manifest) -> StepSummary:
+        if manifest.rules.is_converted:
+            self._converted.add(step)
+        else:
+            self._converted.discard(step)
+        return manifest.summary(step)
+
+    def _warn_of_ailment(self, newest: StepSummary, fallback: StepSummary) -> None:
         new = [each for each in newest.symptoms if each not in fallback.symptoms]
         said = f"Step {newest.step} is unhealthy: {(new or newest.symptoms)[0]}."
         if fallback.step != newest.step:
@@ -120,23 +182,16 @@ class Retention:
     def _inspect(self, step: int, entry: Entry) -> StepSummary | None:
         """Also clears away what crashes have left in the step's folder."""
         folder = listing.step_location(self._run, step)
-        inside = [] if entry.is_link else folder.entries()
-        may_clear = not (entry.is_link or removal.has_set_aside(inside) or pins.has_pin(inside))
-        if may_clear and all(each.name != names.MANIFEST for each in inside):
-            removal.delete_payload(folder, inside)
-            folder.remove_folder()
-            return None
-        if not self._needs_summaries and not may_hold_strays(inside):
-            return None
-        try:
-            manifest = listing.manifest_of(self._run, step)
-        except (NotFoundError, CorruptError, UnsupportedError):
-            return None
-        payload = manifest.payload
-        # With a file missing, the manifest may be the stray, and the other files the step.
-        if may_clear and manifest.step == step and payload <= {each.name for each in inside}:
-            removal.delete_payload(folder, [e for e in inside if e.name not in payload])
-        return manifest.summary(step)
+        if not entry.is_link:
+            inside = folder.entries()
+            removal.delete_payload(folder, leftovers.strays(folder, inside))
+            if all(each.name != names.MANIFEST for each in inside):
+                folder.remove_folder()
+                return None
+        if self._needs_summaries:
+            with contextlib.suppress(NotFoundError, CorruptError, UnsupportedError):
+                return self._summary(step, listing.manifest_of(self._run, step))
+        return None
 
     def _delete(self, step: int, entry: Entry) -> StepSummary | None:
         """Returns the summary of a step that stays after all."""
@@ -144,10 +199,13 @@ class Retention:
             return None
         started = time.monotonic()
         with contextlib.suppress(NotFoundError, CorruptError, UnsupportedError):
-            manifest = listing.manifest_of(self._run, step)
+            manifest = listing.manifest_of(self._run, step, with_contents=True)
             if manifest.step != step:  # Someone moved it here.
                 return None
+            if manifest.rules.is_converted:
+                return self._summary(step, manifest)
             if not removal.delete_unless_pinned(listing.step_location(self._run, step), manifest):
+                self.pinned.add(step)
                 return manifest.summary(step)
             size, secs = size_text(manifest.payload_size or 0), time.monotonic() - started
             logger.info("Deleted step %d of %s: %s in %.2f s.", step, self._run, size, secs)

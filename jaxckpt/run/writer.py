@@ -4,13 +4,12 @@ It commits and deletes only while the run's newest step is still the one that it
 or first saw. Steps are compared by token, as a number comes again after a rewind.
 """
 
-import bisect
 import contextlib
 import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Collection, Container, Iterable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from jaxckpt.errors import (
@@ -23,10 +22,11 @@ from jaxckpt.errors import (
 )
 from jaxckpt.format import names, removal
 from jaxckpt.format.attempt import Attempt
+from jaxckpt.format.keep_rules import RunRules
 from jaxckpt.format.manifest import Manifest, write_manifest
-from jaxckpt.policy import Keep, best_rule
-from jaxckpt.run import listing
-from jaxckpt.run.leftovers import clear_dead_attempts
+from jaxckpt.policy import INHERIT, Keep, best_rule
+from jaxckpt.run import inheriting, leftovers, listing
+from jaxckpt.run.folders import StepFolders
 from jaxckpt.run.metric_check import MetricCheck
 from jaxckpt.run.retention import Retention
 from jaxckpt.saving.destinations import Admission
@@ -60,13 +60,13 @@ class RunWriter:
         self, run: Location, keep: Keep | None, beat: Callable[[], None] = lambda: None
     ) -> None:
         self.run = run
-        keep = keep or Keep()
-        if keep.last == "inherit":
-            keep = dataclasses.replace(keep, last=2)
+        self._keep = keep or Keep(last=INHERIT)
+        self._rules: tuple[str | None, RunRules] | None = None
+        """The rules for the next save, with the token of the step that they follow."""
         self._metric_check = MetricCheck()
-        self._best = best_rule(keep)
         self._first_step: int | None = None
-        self._retention = Retention(run, keep, beat)
+        self._folders = StepFolders(run)
+        self._retention = Retention(run, beat)
         self._head: _Head | None = None
         self._in_doubt: set[str] = set()
         """The tokens of steps that may yet turn up: a commit failed, or the folder vanished."""
@@ -88,6 +88,13 @@ class RunWriter:
         for each in damaged or ():
             self._set_aside(each, "damaged")
         self._head = _EMPTY if step is None else _Head(step, token, True)
+        self._folders.forget()
+        if step is not None:
+            later = listing.above(listing.step_entries(self.run), step)
+            without_manifest = leftovers.steps_without_manifest(self.run, later)
+            if without_manifest:
+                said = leftovers.describe_missing_manifests(without_manifest)
+                logger.warning("Going on from step %d of %s. %s", step, self.run, said)
 
     def loaded(self, step: int, token: str) -> None:
         """Records that a step was loaded by its number, which resumes it if it is the newest."""
@@ -102,10 +109,15 @@ class RunWriter:
 
     def check_metrics(self, metrics: Collection[str], is_last_chance: bool) -> None:
         """Raises if an admitted step misspells the metric by which the run keeps its best."""
-        self._metric_check.check(self._best, metrics, is_last_chance)
+        rule = best_rule(self._rules_after(self._head or _EMPTY).keep)
+        self._metric_check.check(rule, metrics, is_last_chance)
 
     def found_damaged(self, step: int) -> None:
         self._retention.leave_alone(step)
+
+    def close(self) -> None:
+        """Leaves nothing in the run's folder but its steps. No save may be in flight."""
+        self._folders.release()
 
     def location_of(self, step: int | None) -> Location:
         return listing.step_location(self.run, step or 0)
@@ -113,8 +125,11 @@ class RunWriter:
     def admit(self, step: int | None) -> Admission:
         assert step is not None
         if self._head is None:
-            self._head = self._look()
-        entries = listing.step_entries(self.run)
+            head = self._look()
+            if head == _EMPTY:
+                leftovers.refuse_if_manifests_are_missing(self.run)
+            self._head = head
+        entries = self._folders.look()
         head = self._check_alone(entries)
         below = (each for each in reversed(entries) if each < step and each <= head.step)
         earlier = list(itertools.islice(below, _OLDER_FOLDERS))
@@ -141,15 +156,16 @@ class RunWriter:
 
         def clear(step: int) -> None:
             folder = self.location_of(step)
-            clear_dead_attempts(folder, attempt.token)
+            leftovers.clear_dead_attempts(folder, attempt.token)
             folder.remove_folder()
 
-        entries = listing.step_entries(self.run)
+        entries = self._folders.look()
         head = self._check_alone(entries)
-        steps = [step for step, entry in entries.items() if not entry.is_link]
-        first = max(0, bisect.bisect(steps, head.step) - _OLDER_FOLDERS)
+        later = listing.above(entries, head.step)
+        newest = list(entries)[-len(later) - _OLDER_FOLDERS :]
+        steps = [step for step in newest if not entries[step].is_link]
         try:
-            run_all(clear, steps[first:], self.run.requests_at_once)
+            run_all(clear, steps, self.run.requests_at_once)
         except StorageError as error:
             logger.warning("What an earlier save left could not be deleted. %s", error)
         self._may_have_leftovers = False
@@ -157,20 +173,24 @@ class RunWriter:
     def commit(
         self, attempt: Attempt, manifest: Manifest, existing: Manifest | None
     ) -> Callable[[], None]:
-        entries = listing.step_entries(self.run)
+        entries = self._folders.look_before_commit(manifest.step or 0, len(self._retention.pinned))
         head = self._check_alone(entries)
+        rules = self._rules_after(head)
+        best = best_rule(rules.keep)
         if existing is None or manifest.token != existing.token:
-            rules = self._retention.rules_for(manifest.step or 0, head.step, head.token)
-            manifest = dataclasses.replace(manifest, lasting=rules, best=self._best)
+            if self._is_another_model(head, attempt, manifest):
+                rules = rules._replace(other_model_until=head.step)
+            manifest = dataclasses.replace(manifest, rules=rules, best=best)
             self._commit(attempt, manifest, existing, head)
-            before, entries = entries, listing.step_entries(self.run)
+            before, entries = entries, self._folders.look()
             self._check_after_commit(attempt.folder, manifest, head, before, entries)
         else:
-            manifest = dataclasses.replace(manifest, best=self._best or manifest.best)
+            manifest = dataclasses.replace(manifest, best=best or manifest.best)
             if manifest != existing:
                 write_manifest(attempt.folder, manifest, replace=True)
         self._advance(manifest)
-        return functools.partial(self._prune, entries)
+        self._rules = manifest.token, rules
+        return functools.partial(self._prune, rules, entries)
 
     def rewind(self, step: int) -> None:
         later = steps_after(self.run, step)
@@ -178,6 +198,32 @@ class RunWriter:
         for each in reversed(later):
             self._set_aside(each, "rewound")
         self._head = _Head(step, token, True)
+
+    def _rules_after(self, head: _Head) -> RunRules:
+        """Returns this job's rules, with what it inherits from the run up to that step."""
+        if self._rules is not None and self._rules[0] == head.token:
+            return self._rules[1]
+        keep = self._keep
+        if self._rules is not None and head == _EMPTY:  # The folder has vanished, with its rules.
+            keep = self._rules[1].keep
+        folders = list(listing.step_entries(self.run))
+        self._rules = head.token, inheriting.rules_for_job(self.run, keep, head.step, folders)
+        return self._rules[1]
+
+    def _is_another_model(self, head: _Head, attempt: Attempt, manifest: Manifest) -> bool:
+        """Whether this job never resumed, and does not continue the training that is in the run."""
+        if head.is_ours or head == _EMPTY:
+            return False
+        has_started_over = self._first_step is not None and self._first_step < head.step
+        if not has_started_over and inheriting.holds_same_model(
+            self.run, head.step, attempt.folder, manifest
+        ):
+            return False
+        logger.warning(
+            "This job did not resume, and %s holds another model's checkpoints. Those up to step "
+            "%d stay, but a resume now goes on from this job's.", self.run, head.step,
+        )  # fmt: skip
+        return True
 
     def _commit(
         self, attempt: Attempt, manifest: Manifest, replacing: Manifest | None, head: _Head
@@ -207,13 +253,15 @@ class RunWriter:
         folder: Location,
         manifest: Manifest,
         head: _Head,
-        before: Container[int],
-        after: Iterable[int],
+        before: dict[int, Entry],
+        after: dict[int, Entry],
     ) -> None:
         """Two jobs may both have passed the check before. At least the later now sees the other."""
         step = manifest.step or 0
-        new = (each for each in after if each != step and (each > head.step or each not in before))
-        rivals = listing.committed_among(self.run, new)
+        new = set(listing.above(after, head.step))
+        if after is not before:
+            new |= after.keys() - before.keys()
+        rivals = listing.committed_among(self.run, sorted(new - {step}))
         is_stale = step > head.step and self._has_lost(head, bool(rivals))
         if not rivals and not is_stale:
             return
@@ -225,10 +273,13 @@ class RunWriter:
             removal.delete(folder, manifest)
         raise self._other_job(rivals[-1]) if rivals else self._left_behind(head)
 
-    def _prune(self, entries: dict[int, Entry]) -> None:
+    def _prune(self, rules: RunRules, entries: dict[int, Entry]) -> None:
         assert self._head is not None
+        unpinned = self._folders.take_unpinned()
         try:
-            self._retention.prune(self._head.step, entries, self._check_head_is_there)
+            self._retention.prune(
+                self._head.step, rules, entries, unpinned, self._check_head_is_there
+            )
         except CheckpointError as error:
             logger.warning("The step is saved, but old ones could not be deleted. %s", error)
 
@@ -291,11 +342,12 @@ class RunWriter:
     def explain_failure(self) -> None:
         """A job that takes the run over clears our files away, which looks like a bad disk."""
         self._may_have_leftovers = True
+        self._folders.forget()
         with contextlib.suppress(StorageError):
             self._check_alone(listing.step_entries(self.run))
 
     def _newer_commits(self, entries: dict[int, Entry], head: _Head) -> list[int]:
-        return listing.committed_among(self.run, (s for s in entries if s > head.step))
+        return listing.committed_among(self.run, listing.above(entries, head.step))
 
     def _own_manifest(self, head: _Head) -> Manifest | None:
         """None if the step has been deleted, so that it can simply be written again."""

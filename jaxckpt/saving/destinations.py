@@ -1,12 +1,14 @@
 """Where a save goes. A run's folder is one kind, and the other is a checkpoint by itself."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from jaxckpt.errors import CheckpointError, ConflictError, CorruptError, NotFoundError
-from jaxckpt.format import names
+from jaxckpt.format import names, writer_claim
 from jaxckpt.format.attempt import Attempt
+from jaxckpt.format.keep_rules import NO_RULES
 from jaxckpt.format.manifest import Manifest, read_manifest
 from jaxckpt.format.removal import abandoned, delete_payload
 from jaxckpt.storage import Location
@@ -71,6 +73,12 @@ class Single(NamedTuple):
         previous = None
         with contextlib.suppress(NotFoundError, CorruptError):
             previous = read_manifest(self.location) if self.overwrite else None
+        if names.step_of(self.location.name) is not None:
+            # The step that this one replaces may be the only one that records the run's rules.
+            rules = previous.rules if previous else NO_RULES
+            rules = rules._replace(is_converted=self.is_conversion)
+            manifest = dataclasses.replace(manifest, rules=rules)
+            writer_claim.revoke(self.location.parent)
         strays = attempt.commit(manifest, previous, replace=self.overwrite)
         with contextlib.suppress(CheckpointError):
             delete_payload(self.location, abandoned(self.location, strays))

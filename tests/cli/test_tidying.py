@@ -18,6 +18,7 @@ from tests.cli.commands import (
 )
 
 IN_FLIGHT = "arrays-0123456789abcdef-000.safetensors"
+ITS_MARK = "in-flight-0123456789abcdef"
 
 
 class Person(io.StringIO):
@@ -41,17 +42,18 @@ def folders(run):
 
 def start_a_save(run, step):
     step_folder(run, step).mkdir(exist_ok=True)
+    (step_folder(run, step) / ITS_MARK).touch()
     (step_folder(run, step) / IN_FLIGHT).write_bytes(b"half")
     return step_folder(run, step) / IN_FLIGHT
 
 
 @pytest.mark.parametrize("stdin", [Person("n\n"), Person("\n"), Person(""), io.StringIO("y\n")])
 @pytest.mark.parametrize("command", [["rewind", 10], ["prune", "--keep_last", 1]])
-def test_without_a_yes_it_only_says_what_would_go(run, monkeypatch, stdin, command):
+def test_without_a_yes_it_only_says_what_would_go_and_exits_2(run, monkeypatch, stdin, command):
     stdin.seek(0)
     monkeypatch.setattr("sys.stdin", stdin)
     before = contents(run)
-    output = cli(command[0], run, *command[1:])
+    output = cli(command[0], run, *command[1:], status=2)
     assert "Nothing was changed" in output and ("20, 30" in output or "not kept" in output)
     assert contents(run) == before
 
@@ -108,7 +110,7 @@ def test_prune_spares_saves_in_flight_and_files_that_are_not_ours(run):
     ]
     assert result["left_alone"] == [20, 30, 40]
     assert not any(each.exists() for each in crashed) and all(each.exists() for each in in_flight)
-    assert list(step_folder(run, 30).iterdir()) == [in_flight[1]]
+    assert {each.name for each in step_folder(run, 30).iterdir()} == {IN_FLIGHT, ITS_MARK}
     cli("prune", run, "--yes", "--unfinished")
     assert folders(run) == [5, 10, 20] and all(each.exists() for each in others)
     assert "2 of 2" in cli("verify", run)

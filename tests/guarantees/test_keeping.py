@@ -40,7 +40,7 @@ def save(folder, step, state, loss=1.0, **options):
 def test_the_last_healthy_step_is_never_deleted(tmp_path, state, loss, cause):
     run = tmp_path / "my run"
     for step in (1, 2):
-        save(run, step, weights(value=step))
+        save(run, step, weights(state["w"].size, value=step))
     with warnings_heard() as heard:
         for step in (3, 4, 5):  # Each by a new job.
             save(run, step, state, loss)
@@ -145,7 +145,7 @@ def test_what_was_kept_for_good_stays_when_a_later_job_leaves_the_rule_unset(tmp
     for step, loss in {5: 3, 10: 3, 15: 1, 20: 3, 25: 3}.items():
         save(tmp_path, step, 0, loss, keep=first)
     for step in (30, 35, 40, 45):
-        save(tmp_path, step, 0, 2)
+        save(tmp_path, step, 0, 2, keep=Keep())
     assert jaxckpt.steps(tmp_path) == [10, 15, 20, 40, 45]
     save(tmp_path, 50, 0, 2, keep=Keep(every_steps=20))
     assert jaxckpt.steps(tmp_path) == [15, 20, 40, 45, 50]
