@@ -6,8 +6,7 @@ from typing import Any
 from jaxckpt.arrays.dtypes import only_describing
 from jaxckpt.cli import ls_runs, sources, step_rows
 from jaxckpt.cli.terminal import FOUND, OK, Report, note, number_text
-from jaxckpt.health import StepSummary
-from jaxckpt.policy import BestRule, best_first
+from jaxckpt.policy import BestRule
 from jaxckpt.run import leftovers, listing
 from jaxckpt.run.choosing import ITSELF, all_choices
 from jaxckpt.storage import Location, locate
@@ -28,9 +27,10 @@ def run(args: argparse.Namespace) -> Report:
     described = run_all(lambda choice: step_rows.describe(folder, choice), choices)
     found = [each for each in described if each is not None]
     steps = [step for step, _ in found]
-    rule = next((rule for _, rule in reversed(found) if rule), None)
+    manifests = {row["step"]: manifest for row, manifest in found if manifest}
+    rule = listing.recorded_rule(manifests)
     if rule:
-        ranked = best_first(rule, (StepSummary(each["step"], 0, each["metrics"]) for each in steps))
+        ranked = listing.ranked_by(rule, manifests)
         for each in steps:
             each["best"] = [each["step"]] == ranked[:1]
     listed = {each["step"] for each in steps}

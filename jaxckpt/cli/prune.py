@@ -177,7 +177,10 @@ def _unwanted(finished: dict[int, Manifest], args: argparse.Namespace) -> list[i
     if rule:
         best = 1 if args.keep_best is None else args.keep_best
         keep = dataclasses.replace(keep, best=best, metric=rule.metric, mode=rule.mode)
-    kept = steps_to_keep(keep, [each.summary(step) for step, each in finished.items()])
+    kept = set()
+    # Another model's step must not take the place of this model's best.
+    for manifests in (finished, listing.of_current_model(finished)):
+        kept |= steps_to_keep(keep, [each.summary(step) for step, each in manifests.items()])
     return [step for step in finished if step not in kept]
 
 

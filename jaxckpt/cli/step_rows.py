@@ -8,6 +8,7 @@ from typing import Any
 from jaxckpt.cli.tables import fits, table
 from jaxckpt.cli.terminal import age_text, number_text
 from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
+from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.names import MANIFEST
 from jaxckpt.format.pins import is_pinned
 from jaxckpt.policy import BestRule
@@ -18,9 +19,9 @@ from jaxckpt.storage import Location
 from jaxckpt.text import counted, size_text
 
 
-def describe(folder: Location, choice: Choice) -> tuple[dict[str, Any], BestRule | None] | None:
-    """None for a step that has been pruned meanwhile."""
-    location, rule = choice.under(folder), None
+def describe(folder: Location, choice: Choice) -> tuple[dict[str, Any], Manifest | None] | None:
+    """Returns the row, and a run's step's manifest. None if the step has been pruned meanwhile."""
+    location, manifest = choice.under(folder), None
     step: dict[str, Any] = {
         "step": choice.step,
         "path": str(location),
@@ -37,7 +38,6 @@ def describe(folder: Location, choice: Choice) -> tuple[dict[str, Any], BestRule
     try:
         if choice.kind == "step" and choice.step is not None:
             manifest = listing.manifest_of(folder, choice.step)
-            rule = manifest.best
             step.update(format="jaxckpt", saved_at=manifest.saved_at, metrics=manifest.metrics)
             step.update(pinned=is_pinned(location), unhealthy=manifest.summary(0).ailment)
             if manifest.payload_size is not None:
@@ -54,7 +54,7 @@ def describe(folder: Location, choice: Choice) -> tuple[dict[str, Any], BestRule
         step["status"] = "damaged" if isinstance(error, CorruptError) else "unreadable"
         step["error"] = str(error)
     step["bytes"] = step["bytes"] or location.stored_size()
-    return step, rule
+    return step, manifest
 
 
 def _changed_at(location: Location) -> float | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from jaxckpt.errors import CorruptError, NotFoundError, StorageError
 from jaxckpt.format import names
 from jaxckpt.format.manifest import Manifest, has_token, read_manifest
-from jaxckpt.policy import BestRule
+from jaxckpt.policy import BestRule, best_first
 from jaxckpt.storage import Entry, Location
 from jaxckpt.threads import run_all
 
@@ -109,3 +109,15 @@ def sound_manifests(run: Location, steps: Iterable[int]) -> dict[int, Manifest]:
 def recorded_rule(manifests: dict[int, Manifest]) -> BestRule | None:
     """The run's rule for "best": that of its newest step which has one."""
     return next((each.best for each in reversed(manifests.values()) if each.best), None)
+
+
+def of_current_model(manifests: dict[int, Manifest]) -> dict[int, Manifest]:
+    """Leaves out the steps that another model had in the folder when this one's first job came."""
+    boundary = max((each.rules.other_model_until for each in manifests.values()), default=-1)
+    return {step: each for step, each in manifests.items() if step > boundary}
+
+
+def ranked_by(rule: BestRule, manifests: dict[int, Manifest]) -> list[int]:
+    """Returns the current model's steps that have a value for the metric, best first."""
+    current = of_current_model(manifests)
+    return best_first(rule, (each.summary(step) for step, each in current.items()))

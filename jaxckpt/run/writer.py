@@ -105,7 +105,8 @@ class RunWriter:
 
     def note_first_step(self, step: int) -> None:
         """Records the first step of the job's loop, whether or not that step is saved."""
-        self._first_step = step
+        if self._first_step is None:
+            self._first_step = step
 
     def check_metrics(self, metrics: Collection[str], is_last_chance: bool) -> None:
         """Raises if an admitted step misspells the metric by which the run keeps its best."""
