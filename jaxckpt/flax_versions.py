@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -44,10 +45,30 @@ def raw_value(variable: Any) -> Any:
     return variable.value if _is_variable_state(variable) else variable.raw_value
 
 
-def is_cache(variable: Any) -> bool:
-    if _is_variable_state(variable):
-        return issubclass(variable.type, _named("Cache"))
-    return isinstance(variable, _named("Cache"))
+def _class_of(variable: Any) -> Any:
+    return variable.type if _is_variable_state(variable) else type(variable)
+
+
+def is_transient(variable: Any) -> bool:
+    """Whether it is a decode cache or a sown value, which a model has only at times."""
+    return issubclass(_class_of(variable), (_named("Cache"), _named("Intermediate")))
+
+
+def is_sown(variable: Any) -> bool:
+    return issubclass(_class_of(variable), _named("Intermediate"))
+
+
+def as_data(value: Any) -> Any:
+    """Marks a new attribute of a module as part of its state. Earlier NNX needs no mark."""
+    mark = _named("data")
+    return mark(value) if mark else value
+
+
+def clone(module: Any) -> Any:
+    """Returns a copy with variables of its own, which an earlier `nnx.clone` may share."""
+    nnx = sys.modules["flax.nnx"]
+    graph, state = nnx.split(module)
+    return nnx.merge(graph, jax.tree.map(lambda leaf: leaf, state))
 
 
 def update(owner: Any, state: Any) -> None:

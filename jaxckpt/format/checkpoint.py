@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from jaxckpt.arrays.lazy import LazyArray
 from jaxckpt.format import origin
+from jaxckpt.format.scopes import Scope
 from jaxckpt.policy import BestRule
 from jaxckpt.storage import Location
 from jaxckpt.storage.local import LocalLocation
@@ -24,6 +25,8 @@ class Checkpoint:
         self.metadata: dict[str, Any] = {}
         self.provenance: dict[str, Any] = {}
         """As in `Manifest`."""
+        self.scopes: list[Scope] = []
+        """The nodes that differed between hosts or replicas. The tree has the first one's."""
         self.best: BestRule | None = None
         self.identity = ""
         """Differs between two saves to the same place, where the format can tell."""
@@ -100,9 +103,10 @@ class Reworked(Checkpoint):
 class TreeInHand(Checkpoint):
     """A stored tree that no file holds. It fits a template as leniently as another tool's does."""
 
-    def __init__(self, tree: Any, is_keyed: bool) -> None:
+    def __init__(self, tree: Any, is_keyed: bool, provenance: dict[str, Any] | None = None) -> None:
         super().__init__(LocalLocation("the tree"), "tree", tree, None)
         self.is_keyed = is_keyed
+        self.provenance = provenance or {}
 
     def telltale_files(self) -> list[Location]:
         return []

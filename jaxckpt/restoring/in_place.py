@@ -9,9 +9,9 @@ from jaxckpt.arrays.lazy import LazyArray
 from jaxckpt.arrays.naming import summary
 from jaxckpt.devices.programs import apart_from_the_callers
 from jaxckpt.errors import MismatchError
+from jaxckpt.restoring.targets import cast_hint
 from jaxckpt.text import shown
 from jaxckpt.tree.holders import REF, Holder
-from jaxckpt.wording import worded
 
 logger = logging.getLogger("jaxckpt")
 
@@ -72,8 +72,8 @@ def apply(updates: list[Update], where: object) -> None:
         if update.state.dtype != update.owner.dtype:
             raise MismatchError(
                 f"{shown(update.name)} is a Ref of {update.owner.dtype}, which cannot become "
-                f"{update.state.dtype} as in {where}."
-                + worded(' To cast, pass dtypes="template".', runner="")
+                f"{update.state.dtype} as in {where}. Give the Ref the saved dtype"
+                f"{cast_hint(update.state.dtype, update.owner.dtype)}."
             )
     for update in (update for update in updates if update.holder is not REF):
         try:

@@ -1,26 +1,157 @@
-"""What a job passes from its start to each of its checkpoints, for the next `resume`."""
+"""What a job passes from its start to each of its checkpoints, for the next `resume`.
 
-from collections.abc import Iterable
-from typing import Any
+A requeued job builds the same template as the first one. So whatever a saved state has that the
+job's template lacked is the work of training, and the next `resume` must bring it back.
+"""
 
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxckpt.cluster import job_size
+from jaxckpt.gc_pause import collection_paused
+from jaxckpt.tree import forms, static_values
 from jaxckpt.tree.flatten import Flat
+from jaxckpt.tree.keys import join
+from jaxckpt.tree.named_values import class_name
+from jaxckpt.tree.patterns import is_within
+from jaxckpt.tree.per_host import PerHost
+from jaxckpt.tree.provenance import Provenance
+from jaxckpt.tree.static_values import is_same, tag_of
+from jaxckpt.tree.statics import PLAIN_CONTAINERS, owners_in, stored_statics
+
+
+class Outline(NamedTuple):
+    """A tree without its leaves' values. It keeps no array or module alive."""
+
+    forms: dict[str, forms.Form]
+    statics: dict[str, dict[str, Any]]
 
 
 class Lineage:
     """Remembers how a job started, and tells each save what has happened to the state since."""
 
     def __init__(self) -> None:
-        self._applied: set[str] = set()
+        self._start: Outline | None = None
+        self._has_template = False
+        self._history = Provenance()
 
     def start(self, template: Any, root: str = "", applied: Iterable[str] = ()) -> None:
         """Notes the template of a job that found no checkpoint, and its rules of `applied.py`."""
-        self._applied.update(applied)
+        outline = None if template is None else _outline_of(template, root)
+        self.go_on(outline, Provenance(applied=set(applied)))
+
+    def go_on(self, template: Outline | None, earlier: Provenance) -> None:
+        """Notes a restore: its template as it was before, and the checkpoint's provenance."""
+        self._history |= Provenance(
+            changed=earlier.changed, started_as=earlier.started_as, applied=earlier.applied
+        )
+        if template is None:
+            return
+        if self._start is not None:  # A later template may be the trained state itself.
+            template = Outline(
+                template.forms | self._start.forms, template.statics | self._start.statics
+            )
+        self._start, self._has_template = template, True
+
+    def with_own_changes(self, saved: Provenance) -> Provenance:
+        """Adds what this job has changed, as after a rewind its template is its trained state."""
+        lists = {
+            name: {"kind": "list"}
+            for name, origin in self._history.started_as.items()
+            if origin.get("kind") == "list"
+        }
+        return saved | Provenance(changed=self._history.changed, started_as=lists)
 
     def see(self, state: Any) -> None:
         """Takes the state as the job's start, if it had no template. Only the first call counts."""
+        if self._start is None:
+            self._start = _outline_of(state, "")
 
     def provenance(self, described: dict[str, Any], flats: Iterable[Flat]) -> dict[str, Any]:
         """Returns the provenance to save, given the one that the state's description has."""
-        if not self._applied:
-            return described
-        return described | {"applied": sorted(self._applied)}
+        flats, own = list(flats), Provenance.from_plain(described)
+        now = Outline(forms.forms_in(flats), own.statics)
+        if self._start is None:
+            self._start = now
+        self._history |= Provenance(
+            changed=set(_changed_statics(self._start, now)),
+            started_as=dict(self._changed_forms(self._start, now)),
+        )
+        saved = own | self._history
+        if saved.started_as:
+            saved.classes |= _classes_within(flats, saved.started_as)
+        if saved.changed:
+            saved.statics |= _with_whole_values(flats, saved)
+        return saved.to_plain()
+
+    def _changed_forms(self, start: Outline, now: Outline) -> Iterator[tuple[str, forms.Origin]]:
+        for name, form in now.forms.items():
+            first = start.forms.get(name, form)
+            # A job that never resumed may save unrelated models, one after the other.
+            if first is not form and (origin := forms.origin_of(first, form, self._has_template)):
+                yield name, origin
+
+
+def _outline_of(tree: Any, root: str) -> Outline:
+    with collection_paused():
+        flats = [Flat(tree, root)]
+        flats += [
+            Flat(leaf.value.value, join(leaf.name, job_size()[0]))
+            for leaf in flats[0].leaves
+            if isinstance(leaf.value, PerHost)
+        ]
+        owners = (owner for flat in flats for owner in owners_in(flat))
+        return Outline(forms.forms_in(flats), stored_statics(owners))
+
+
+def _changed_statics(start: Outline, now: Outline) -> Iterator[str]:
+    for owner, statics in now.statics.items():
+        first = start.statics.get(owner, statics)
+        if first != statics:
+            # An attribute that has become a leaf is not lost: its form tells of the change.
+            yield from (n for n in _changed_fields(owner, first, statics) if n not in now.forms)
+
+
+def _changed_fields(owner: str, first: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    """Each field of a record counts by itself, so that the others stay the template's."""
+    for field in first.keys() | now.keys():
+        name = join(owner, field)
+        if field not in first or field not in now:
+            yield name
+        elif tag_of(first[field]) == tag_of(now[field]) == "record":
+            yield from _changed_fields(name, first[field]["fields"], now[field]["fields"])
+        elif not is_same(first[field], now[field]):
+            yield name
+
+
+def _classes_within(flats: Sequence[Flat], places: Mapping[str, Any]) -> dict[str, list[str]]:
+    classes: dict[str, list[str]] = {}
+    for flat in flats:
+        for branch in reversed(flat.branches):
+            if type(branch.value) not in PLAIN_CONTAINERS and is_within(branch.name, places):
+                classes.setdefault(branch.name, []).append(class_name(type(branch.value)))
+        # `nnx.state` has dicts in place of all that an NNX object is made of.
+        for owner in owners_in(flat) if classes else ():
+            if type(owner.value) is not dict and is_within(owner.name, places):
+                classes.setdefault(owner.name, [class_name(type(owner.value))])
+    return classes
+
+
+def _with_whole_values(flats: Sequence[Flat], saved: Provenance) -> dict[str, dict[str, Any]]:
+    """A description has only the digest of a large value, and a changed one must come back."""
+    places = set(saved.changed)
+    for name in saved.changed:
+        while name:
+            name = name.rpartition("/")[0]
+            places.add(name)
+    budget, statics = static_values.LARGE, {}
+    for owner in (owner for flat in flats for owner in owners_in(flat) if owner.name in places):
+        stored = statics[owner.name] = dict(saved.statics.get(owner.name, {}))
+        for attribute in stored.keys() & owner.statics.keys():
+            if join(owner.name, attribute) in places:
+                encoder = static_values.Encoder(budget)
+                whole = encoder.encode(owner.statics[attribute])
+                if whole is not static_values.UNSTORABLE and encoder.size <= budget:
+                    stored[attribute] = whole
+                    budget -= encoder.size
+    return statics

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from jaxckpt.arrays.kinds import describe, is_same_type
@@ -10,24 +10,28 @@ from jaxckpt.arrays.lazy import LazyArray, MemoryArray
 from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.cluster import job_size
 from jaxckpt.devices.targets import CannotPlace, Target
-from jaxckpt.errors import UnsupportedError
+from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.format import origin
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.format.lending import Loan
 from jaxckpt.restoring import targets
 from jaxckpt.restoring.in_place import Update, serves_as_template, shape_differences
-from jaxckpt.restoring.options import LoadOptions
+from jaxckpt.restoring.memory_maps import MemoryMaps, is_writable_map
+from jaxckpt.restoring.options import LoadOptions, Remedies
 from jaxckpt.restoring.pickles import Pickles
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.recipes import Recipe, of_strings
+from jaxckpt.restoring.regrowing import Growth, needs_replacing, with_entries
 from jaxckpt.restoring.reordering import reorderings
 from jaxckpt.restoring.sparse import check_sparse
+from jaxckpt.restoring.static_matching import StaticMatcher
 from jaxckpt.restoring.targets import Difference
 from jaxckpt.restoring.tied import Tied, settle, shared_builds
 from jaxckpt.restoring.unloaded import Unloaded
 from jaxckpt.text import shown
+from jaxckpt.transforms.cast import cast
 from jaxckpt.transforms.select import without
-from jaxckpt.tree import strings
+from jaxckpt.tree import nnx_states, strings
 from jaxckpt.tree.constants import (
     contradicts,
     description_of,
@@ -41,10 +45,13 @@ from jaxckpt.tree.heritage import heritage_of, notes_by_name
 from jaxckpt.tree.holders import Holder
 from jaxckpt.tree.keys import join
 from jaxckpt.tree.levels import Build, assemble, opener_for
+from jaxckpt.tree.named_values import LoadedClasses, is_named_value
 from jaxckpt.tree.patterns import Subtrees, root_of
 from jaxckpt.tree.per_host import PerHost
 from jaxckpt.tree.pickling import SLOT
+from jaxckpt.tree.provenance import Provenance
 from jaxckpt.tree.sketch import sketch
+from jaxckpt.tree.static_values import CannotDecode
 from jaxckpt.tree.stored_types import SCALAR_TYPES, HostValues, NotedDict, Notes, Opaque, class_of
 from jaxckpt.wording import worded
 
@@ -76,10 +83,15 @@ class Matcher:
         checkpoint: Checkpoint,
         loads: Loads,
         options: LoadOptions,
-        init: Callable[[], Any] | None = None,
+        remedies: Remedies,
+        provenance: Provenance,
     ) -> None:
         root = root_of(options.only)
-        self.unloaded = Unloaded(init, root)
+        self.unloaded = Unloaded(remedies.init, root)
+        self.memory_maps = MemoryMaps()
+        self.templates: list[Flat] = []
+        self.other_dtypes: list[str] = []
+        """Those of `differences` that fit in all but their dtype."""
         self.pickles = Pickles(checkpoint)
         self.differences: list[tuple[str, str]] = []
         self.missing: list[str] = []
@@ -96,7 +108,13 @@ class Matcher:
         self.live_caches: list[str] = []
         self.updates: list[Update] = []
         self.matched = 0
-        self.skip = Subtrees("skip", options.skip or (), root)
+        self.skip = Subtrees("skip", options.skip or (), root, options.reset)
+        self._skip_if_absent = Subtrees("skip", options.skip_if_absent, root)
+        self._classes = LoadedClasses()
+        self.statics = StaticMatcher(provenance, self.skip, self._classes, remedies.is_resuming)
+        self._growth = Growth(provenance, self.statics, self._classes, self.templates)
+        self._provenance = provenance
+        self._will_train = remedies.is_resuming
         self.replicated = Subtrees("replicated", options.replicated, root)
         self._loads = loads
         self._loan = Loan(checkpoint) if options.arrays == "lazy" else None
@@ -127,6 +145,8 @@ class Matcher:
 
     def _plain_node(self, node: Node, as_saved: bool, guides: dict[str, Any] | None) -> Any:
         if isinstance(node, Leaf):
+            if type(node.value) is str and node.name in self._provenance.classes:
+                return self._growth.named_value(node, as_saved)
             return self._plain_leaf(node.name, node.value, as_saved, guides)
         kind: Any = node.level.kind
         if strings.is_packed(node.value):
@@ -139,6 +159,7 @@ class Matcher:
         pairs = pair_up(
             Flat(template, name), tree, is_foreign=self._is_foreign, is_keyed=self._is_keyed
         )
+        self.templates.append(pairs.live)
         self._learn_positions(pairs.live)
         self._learn_positions(pairs.stored)
         self._note_doubts(pairs)
@@ -146,7 +167,8 @@ class Matcher:
         unchecked, builds = check_sparse(pairs, self.skip, self.differences)
         self.unchecked_sparse += unchecked
         tied, claimed = settle(pairs, self.skip, self.differences)
-        saved = Saved(pairs, dict(pairs.leaves), tied, builds | shared_builds(pairs))
+        builds |= shared_builds(pairs) | self.statics.match(pairs.live)
+        saved = Saved(pairs, dict(pairs.leaves), tied, builds)
         for each in claimed:
             del saved.unclaimed[each]
         recipe = self._node(pairs.live.root, saved)
@@ -178,12 +200,110 @@ class Matcher:
         self.replicated.learn_positions(flat)
 
     def _node(self, node: Node, saved: Saved) -> Any:
+        if node.name in self._provenance.started_as and node.name not in self.skip:
+            recipe = self._as_training_left_it(node, saved)
+            if recipe is not _ABSENT:
+                return recipe
         if isinstance(node, Leaf):
             return self._leaf(node, saved)
         if node.level.holder:
             return self._holder(node, node.level.holder, saved)
+        if node.level.kind is None and is_named_value(node.value):
+            return self._named_value(node, saved)
         build = saved.builds.get(node, node.level.build)
         return Recipe(build, [self._node(child, saved) for child in node.children])
+
+    def _named_value(self, branch: Branch, saved: Saved) -> Any:
+        """An enum or a path is built at once, so that a member that is gone is a difference."""
+        stored = saved.unclaimed.get(branch.name)
+        if isinstance(stored, Opaque) and branch.name not in self.skip:  # Format 2 pickled it.
+            del saved.unclaimed[branch.name]
+            return self._matched(Leaf(branch.name, branch.value, False), stored, saved)
+        text = self._node(branch.children[0], saved)
+        try:
+            return branch.level.build([text])
+        except MismatchError:
+            line = f"saved {sketch(text)}, which is no member of {type(branch.value).__name__}"
+            self.differences.append((branch.name, line))
+            return None
+
+    def _as_training_left_it(self, node: Node, saved: Saved) -> Any:
+        """For a node whose form training has changed. Returns `_ABSENT` to match it as usual."""
+        stored = saved.pairs.stored.node(node.name)
+        if stored is None or not self._growth.has_changed(node):
+            return _ABSENT
+        if needs_replacing(node, stored, saved.pairs):
+            # A job that saves only a part of its state has None in place of the rest.
+            may_be_left_out = node.name in self._skip_if_absent or not self._options.strict
+            if stored.value is None and may_be_left_out:
+                return _ABSENT
+            return self._added(stored, saved)
+        if not (isinstance(node, Branch) and isinstance(stored, Branch)):
+            return _ABSENT
+        if type(node.value) in (list, tuple) and type(stored.value) in (list, tuple):
+            parts = [self._node(child, saved) for child in node.children[: len(stored.children)]]
+            parts += [self._added(child, saved) for child in stored.children[len(parts) :]]
+            return Recipe(type(node.value), parts)
+        added = self._growth.added_entries(node, stored, saved.pairs)
+        added = {key: child for key, child in added.items() if child.name not in self.skip}
+        if not added or not (self._options.strict or self._will_train):
+            return _ABSENT
+        build, count = saved.builds.get(node, node.level.build), len(node.children)
+
+        def grown(parts: list[Any]) -> Any:
+            entries = dict(zip(added, parts[count:], strict=True))
+            return with_entries(build(parts[:count]), entries, stored.level.keys)
+
+        parts = [self._node(child, saved) for child in node.children]
+        return Recipe(grown, parts + [self._entry(node, each, saved) for each in added.values()])
+
+    def _entry(self, parent: Branch, stored: Node, saved: Saved) -> Any:
+        """For a key that training has added. `nnx.state` leaves out what holds no state yet."""
+        if parent.name not in self.statics.owners or type(parent.value) is not dict:
+            return self._added(stored, saved)
+        return self._graph_entry(stored, saved)
+
+    def _graph_entry(self, stored: Node, saved: Saved) -> Any:
+        if isinstance(stored, Branch) and self._growth.is_container_in_graph(stored):
+            parts = [self._graph_entry(child, saved) for child in stored.children]
+            return Recipe(functools.partial(assemble, dict, stored.level.keys), parts)
+        return Recipe(lambda parts: nnx_states.Added(parts[0]), [self._added(stored, saved)])
+
+    def _added(self, stored: Node, saved: Saved) -> Any:
+        """Restores a stored node that has no counterpart in the template, with its classes."""
+        for leaf in leaves_of(stored):
+            saved.unclaimed.pop(leaf.name, None)
+        self.matched += 1
+        try:
+            return self._regrown(stored)
+        except CannotDecode as reason:
+            line = f"added in training, but {reason}. Give the template one of its own"
+            self.differences.append((stored.name, line))
+            return None
+
+    def _regrown(self, stored: Node) -> Any:
+        twin = self._growth.twin_of(stored)
+        if twin is not None:
+            return self.whole(twin, stored.value, stored.name)
+        if isinstance(stored, Leaf):
+            recipe = self._regrown_leaf(stored)
+        elif strings.is_packed(stored.value):
+            recipe = of_strings(stored.name, stored.value, self._loads)
+        else:
+            kind = class_of(stored.level.kind or dict)
+            parts = [self._regrown(child) for child in stored.children]
+            recipe = Recipe(functools.partial(assemble, kind, stored.level.keys), parts)
+        return self._growth.with_classes(stored, recipe)
+
+    def _regrown_leaf(self, stored: Leaf) -> Any:
+        name, value = stored.name, stored.value
+        if isinstance(value, LazyArray):
+            return self._load(name, value, targets.as_saved(value, self._is_replicated(name)))
+        if isinstance(value, Opaque) and value.index is not None:
+            return self._unpickled(name, value, value.index)
+        if isinstance(value, Opaque | HostValues):
+            raise CannotDecode(f"{shown(name)} is {sketch(value)}")
+        return value
 
     def _leaf(self, leaf: Leaf, saved: Saved) -> Any:
         name, template = leaf.name, leaf.value
@@ -197,6 +317,9 @@ class Matcher:
         if template is None:  # What the checkpoint holds here stays unclaimed: a difference.
             return None
         value = saved.unclaimed.pop(name, _ABSENT)
+        is_lacking = value is _ABSENT or (value is None and type(template) not in SCALAR_TYPES)
+        if is_lacking and name in self._skip_if_absent:
+            return self._unloaded(leaf)
         if value is _ABSENT:
             return self._absent(leaf, saved)
         if saved.pairs.filled_in and name in saved.pairs.filled_in:
@@ -232,6 +355,8 @@ class Matcher:
             return self._pair(leaf, value, saved)
         except Difference as difference:
             self.differences.append((leaf.name, str(difference)))
+            if isinstance(difference, targets.OtherDtype):
+                self.other_dtypes.append(leaf.name)
             return None
         except CannotPlace as reason:
             raise UnsupportedError(f"The template's {shown(leaf.name)} {reason}.") from None
@@ -272,10 +397,14 @@ class Matcher:
         wanted = self._wanted(template)
         if wanted is not None:
             dtypes = self._options.dtypes
+            if self._growth.has_changed(leaf) and (dtypes == "match" or self._will_train):
+                dtypes = "saved"
             if isinstance(value, LazyArray):
-                return self._load(
-                    name, value, targets.like_template(value, template, wanted, replicated, dtypes)
-                )
+                target = targets.like_template(value, template, wanted, replicated, dtypes)
+                is_filled = self._will_train and is_writable_map(template) and not replicated
+                if is_filled and target.dtype == template.dtype:
+                    return self.memory_maps.add(cast(value, target.dtype, name), template)
+                return self._load(name, value, target)
             values = targets.number_as_array(value, wanted, dtypes)
             target = targets.like_template(
                 ArraySpec((), wanted.dtype), template, wanted, replicated, dtypes
@@ -324,7 +453,8 @@ class Matcher:
     ) -> Any:
         if isinstance(value, LazyArray):
             if self._loan:
-                return self._loan.lend(value, heritage_of(name, self._notes, self._is_keyed))
+                heritage = heritage_of(name, self._notes, self._is_keyed, self._provenance)
+                return self._loan.lend(value, heritage)
             guide = guides.get(name) if guides else None
             if (wanted := self._wanted(guide)) and is_same_type(value, wanted):
                 return self._load(
@@ -362,7 +492,10 @@ class Matcher:
 
     def _per_host(self, name: str, template: PerHost[Any], values: HostValues) -> Any:
         resize = template.on_resize
-        if (host := self._own_value(values)) is not None:
+        host = self._own_value(values)
+        if host is None and resize == "first":
+            host = 0
+        if host is not None:
             self._per_host_depth += 1
             own = self.whole(template.value, values[host], join(name, host))
             self._per_host_depth -= 1
@@ -370,7 +503,7 @@ class Matcher:
         if resize is None:
             raise Difference(
                 f"a PerHost saved by {len(values)} hosts, and this job has {job_size()[1]}. "
-                'Give it on_resize="reset", or a function of all saved values'
+                'Give it an on_resize: a function of all saved values, or else "first" or "reset"'
             )
         if not callable(resize):
             return template

@@ -5,26 +5,24 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-
 from jaxckpt.arrays.facade import Lazy
-from jaxckpt.arrays.kinds import describe
 from jaxckpt.arrays.lazy import LazyArray, Request, read_all
+from jaxckpt.cluster import job_size
 from jaxckpt.errors import CorruptError, MismatchError, StepChangedError
 from jaxckpt.format.checkpoint import Checkpoint, Reworked
+from jaxckpt.restoring import applied
 from jaxckpt.restoring.options import LoadOptions, Remedies
 from jaxckpt.restoring.reading import Loads
-from jaxckpt.restoring.restore import Restore
+from jaxckpt.restoring.restore import Restore, Unfit
 from jaxckpt.storage import Location
 from jaxckpt.text import listing
-from jaxckpt.transforms.rename import renamed
 from jaxckpt.tree import strings
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold
 from jaxckpt.tree.heritage import heritage_of, notes_by_name
 from jaxckpt.tree.keys import join
 from jaxckpt.tree.levels import assemble
-from jaxckpt.tree.patterns import Subtrees, root_of
-from jaxckpt.tree.stored_types import HostValues, Opaque, class_of
+from jaxckpt.tree.provenance import Provenance
+from jaxckpt.tree.stored_types import HostValues, class_of
 
 logger = logging.getLogger("jaxckpt")
 
@@ -36,43 +34,73 @@ def fitted(
     remedies: Remedies,
     new_loads: Callable[[], Loads],
 ) -> Restore:
+    """Matches the template, with the options that are still to apply, and `migrate` if need be."""
+    provenance, _ = Provenance.of_host(checkpoint.provenance, *job_size(), checkpoint.location)
+    rules = applied.rules_in(options) if remedies.applies_once else set()
+
+    def matched(source: Checkpoint) -> Restore:
+        def attempt(spent: set[str]) -> Restore:
+            left = applied.without_rules(options, spent) if spent else options
+            restore = Restore(source, like, left, new_loads(), remedies, rules)
+            if spent:
+                logger.info(
+                    "%s was saved after these had been applied, so they are not applied again: %s.",
+                    *(checkpoint.location, listing(sorted(spent))),
+                )
+            return restore
+
+        return _with_fewest_rules(attempt, rules & provenance.applied, options)
+
     try:
-        restore = Restore(checkpoint, like, options, new_loads(), remedies.init)
+        return matched(checkpoint)
     except MismatchError as error:
-        if remedies.migrate is None and remedies.is_resuming and options.rename:
-            raise MismatchError(
-                f"{error}\nrename applies at every start. To rename once, do it in migrate=..."
-            ) from None
         if remedies.migrate is None:
-            raise
-    else:
-        if remedies.is_resuming and like is not None and (options.skip or options.rename):
-            _warn_of_lost_values(checkpoint, like, options)
-        return restore
+            raise MismatchError(str(error)) from None
     logger.info("%s does not fit the template, so it goes through migrate.", checkpoint.location)
-    tree = _as_lazy_tree(checkpoint.tree, "", checkpoint.is_keyed)
-    changed = remedies.migrate(tree)
+    changed = remedies.migrate(_as_lazy_tree(checkpoint.tree, "", checkpoint.is_keyed, provenance))
     migrated = Reworked(checkpoint, changed.tree)
     migrated.is_keyed &= changed.is_keyed  # It may take from other checkpoints.
     if migrated.tree is None:
         raise MismatchError("migrate returned None. It must return the tree that it has changed.")
+    # The arrays have carried what is recorded of their containers to their new places.
+    migrated.provenance = (provenance | Provenance.from_plain(changed.provenance)).to_plain()
     try:
-        return Restore(migrated, like, options, new_loads(), remedies.init)
+        return matched(migrated)
     except MismatchError as error:
-        differences = str(error).rpartition("\n")[0] or error  # The last line advises migrate.
+        differences = error.summary if isinstance(error, Unfit) else error
         raise MismatchError(f"Even after migrate, {differences}") from None
 
 
-def _as_lazy_tree(tree: Any, name: str, is_keyed: bool) -> Any:
+def _with_fewest_rules(
+    attempt: Callable[[set[str]], Restore], spent: set[str], options: LoadOptions
+) -> Restore:
+    """A rule that is spent applies again only if the template has changed again, and needs it."""
+    try:
+        return attempt(spent)
+    except Unfit as error:
+        unfit = error
+    renames = spent & applied.rules_in(LoadOptions(rename=options.rename))
+    skips = spent & applied.skip_rules_covering(options, unfit.names)
+    # A rename goes first, as it loses nothing.
+    for needed in dict.fromkeys(map(frozenset, (renames, skips, renames | skips))):
+        if needed:
+            with contextlib.suppress(MismatchError):
+                return attempt(spent - needed)
+    raise unfit
+
+
+def _as_lazy_tree(tree: Any, name: str, is_keyed: bool, provenance: Provenance) -> Any:
     flat = Flat(tree, name)
     notes = notes_by_name(flat)
 
     def on_leaf(leaf: Leaf) -> Any:
         if isinstance(leaf.value, HostValues):
             hosts = enumerate(leaf.value)
-            return HostValues(_as_lazy_tree(v, join(leaf.name, n), is_keyed) for n, v in hosts)
+            return HostValues(
+                _as_lazy_tree(v, join(leaf.name, n), is_keyed, provenance) for n, v in hosts
+            )
         if isinstance(leaf.value, LazyArray):
-            return Lazy(leaf.value, heritage_of(leaf.name, notes, is_keyed))
+            return Lazy(leaf.value, heritage_of(leaf.name, notes, is_keyed, provenance))
         return leaf.value
 
     def on_branch(branch: Branch, children: list[Any]) -> Any:
@@ -94,32 +122,3 @@ def blaming_only(step: Location) -> Iterator[None]:
         if str(step) in str(error) or hasattr(error, "known_to_all_hosts"):
             raise
         raise MismatchError(f"What migrate takes from elsewhere cannot be read. {error}") from error
-
-
-def _warn_of_lost_values(checkpoint: Checkpoint, like: Any, options: LoadOptions) -> None:
-    root = root_of(options.only)
-    skipped = Subtrees("skip", options.skip or (), root)
-    stored, moved = (
-        {leaf.name: leaf.value for leaf in Flat(tree).leaves}
-        for tree in (checkpoint.tree, renamed(checkpoint.tree, options.rename))
-    )
-    if lost := [
-        leaf.name
-        for leaf in Flat(like, root).leaves
-        if _would_fit(stored.get(leaf.name), leaf.value)
-        and (leaf.name in skipped or moved.get(leaf.name) is not stored[leaf.name])
-    ]:
-        logger.warning(
-            "skip or rename throws away trained values of %s that fit the template, and will at "
-            "every start: %s. To change a state once, pass migrate=... instead.",
-            *(checkpoint.location, listing(lost)),
-        )
-
-
-def _would_fit(stored: Any, template: Any) -> bool:
-    if isinstance(stored, LazyArray) and (wanted := describe(template)):
-        return stored.shape == wanted.shape or wanted.shape == (
-            jax.local_device_count(),
-            *stored.shape,
-        )
-    return stored is not None and not isinstance(stored, Opaque)

@@ -44,6 +44,8 @@ class LoadOptions:
     arrays: Arrays = "numpy"
     skip_if_absent: Sequence[str] = ()
     """Patterns of `skip` that an earlier job applied. They cover only what the checkpoint lacks."""
+    reset: frozenset[str] = frozenset()
+    """The exact names of subtrees that stay as the template has them, after a resize."""
 
     def __post_init__(self) -> None:
         if self.dtypes not in ("match", "template", "saved"):

@@ -1,40 +1,56 @@
 """One restore from an open checkpoint: match, read, and only then change anything."""
 
+import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 
-from jaxckpt import flax_versions
 from jaxckpt.cluster import job_size
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.restoring import in_place
+from jaxckpt.restoring.advice import FOR_THE_RUNNER, advice_for
 from jaxckpt.restoring.equinox_order import named_in_order
+from jaxckpt.restoring.lineage import Outline
 from jaxckpt.restoring.matching import Matcher
-from jaxckpt.restoring.options import LoadOptions, Restored
+from jaxckpt.restoring.options import LoadOptions, Remedies, Restored
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.recipes import build
 from jaxckpt.text import listing, shown
+from jaxckpt.transforms.rename import renamed_with_provenance
 from jaxckpt.transforms.select import narrowed
-from jaxckpt.tree.flatten import Flat
-from jaxckpt.tree.patterns import is_within, root_of
+from jaxckpt.tree.flatten import Flat, named_leaves
+from jaxckpt.tree.forms import forms_in
+from jaxckpt.tree.keys import join
+from jaxckpt.tree.patterns import root_of, suggestion
+from jaxckpt.tree.provenance import Provenance
 from jaxckpt.tree.sketch import sketch
 from jaxckpt.wording import worded
 
 logger = logging.getLogger("jaxckpt")
 
-_RUNNERS_ADVICE = (
-    "Use the --config that it was saved with. Or start a new run with --init_from, and name the "
-    "leaves that differ in --init_skip. To load a part, give the experiment a warm_start()."
-)
+
+class Unfit(MismatchError):
+    """A template does not fit. `names` are the leaves that differ, and `summary` has no advice.
+
+    It does not leave this package: users get a plain `MismatchError` with the same text.
+    """
+
+    def __init__(self, summary: str, advice: str, names: list[str]) -> None:
+        super().__init__(f"{summary}\n{advice}")
+        self.summary = summary
+        self.names = names
 
 
 def restore(checkpoint: Checkpoint, like: Any, options: LoadOptions) -> Restored:
     """In this process alone."""
-    restoring = Restore(checkpoint, like, options, Loads())
+    try:
+        restoring = Restore(checkpoint, like, options, Loads(), Remedies())
+    except Unfit as error:
+        raise MismatchError(str(error)) from None
     restoring.read()
     return restoring.finish()
 
@@ -57,8 +73,10 @@ class Restore:
         like: Any,
         options: LoadOptions,
         loads: Loads,
-        init: Callable[[], Any] | None = None,
+        remedies: Remedies,
+        applied: Iterable[str] = (),
     ) -> None:
+        """`applied` are the rules of `skip` and `rename` that later checkpoints will have had."""
         if options.arrays == "lazy" and (like is not None or options.replicated):
             raise ValueError(
                 'arrays="lazy" takes no template, and no replicated. Give those to a second load, '
@@ -68,9 +86,26 @@ class Restore:
         self._options = options
         self._loads = loads
         root = root_of(options.only)
-        self._matcher = Matcher(checkpoint, loads, options, init)
+        self._remedies = remedies
         with collection_paused():
+            recorded, resized = Provenance.of_host(
+                checkpoint.provenance, *job_size(), checkpoint.location
+            )
+            if remedies.on_resize == "reset":
+                options = dataclasses.replace(options, reset=options.reset.union(resized))
+            self._tree, provenance = renamed_with_provenance(
+                checkpoint.tree, recorded, options.rename
+            )
+            self._provenance = provenance | Provenance(applied=set(applied))
+            if remedies.lineage:
+                provenance = remedies.lineage.with_own_changes(provenance)
+            self._matcher = Matcher(checkpoint, loads, options, remedies, provenance)
             self._recipe = self._match(like, root)
+        if remedies.is_resuming and remedies.on_resize not in ("first", "reset"):
+            line = 'differed between the hosts, whose number has changed. Pass on_resize="first"'
+            skip = self._matcher.skip
+            self._matcher.differences += [(name, line) for name in resized if name not in skip]
+        self._check_skip()
         self._check(has_template=like is not None, root=root)
 
     @property
@@ -85,12 +120,21 @@ class Restore:
         self._matcher.unloaded.take_from_init()
         with collection_paused():
             self._loads.read()
+        self._matcher.memory_maps.check()
 
     def finish(self) -> Restored:
+        matcher, template = self._matcher, None
         with collection_paused():
             self._loads.finish()
             state = build(self._recipe)
-        in_place.apply(self._matcher.updates, self._checkpoint.location)
+            if self._remedies.lineage and matcher.templates:
+                template = Outline(forms_in(matcher.templates), matcher.statics.statics)
+        matcher.memory_maps.fill()
+        in_place.apply(matcher.updates, self._checkpoint.location)
+        for effect in matcher.statics.effects:
+            effect()
+        if self._remedies.lineage:
+            self._remedies.lineage.go_on(template, self._provenance)
         self._warn()
         checkpoint = self._checkpoint
         return Restored(
@@ -103,7 +147,7 @@ class Restore:
 
     def _match(self, like: Any, root: str) -> Any:
         options = self._options
-        tree = narrowed(self._checkpoint.tree, root, options.rename)
+        tree = narrowed(self._tree, root)
         is_plain = options.rename or options.arrays == "lazy"
         if like is None and options.allow_pickle and not is_plain:
             if options == LoadOptions(allow_pickle=True, arrays=options.arrays) and (
@@ -118,10 +162,29 @@ class Restore:
             raise MismatchError(f"skip leaves nothing of only={root!r}.")
         return self._matcher.plain(tree, root)
 
+    def _check_skip(self) -> None:
+        """A mistyped pattern would load what the caller wants to start afresh."""
+        skip = self._matcher.skip
+        if not skip.unused:
+            return
+        for flat in [*self._matcher.templates, Flat(self._tree)]:
+            skip.note_matches(node.name for node in (*flat.branches, *flat.leaves))
+        for owner, statics in self._provenance.statics.items():
+            skip.note_matches(join(owner, attribute) for attribute in statics)
+        if skip.unused:
+            skip.note_matches(name for name, _ in named_leaves(self._tree))
+        if skip.unused:
+            pattern = min(skip.unused)
+            raise MismatchError(
+                f"The {worded('skip', runner='--init_skip')} pattern {pattern!r} matches nothing "
+                f"in {self._checkpoint.location} or in the template. "
+                + suggestion(self._tree, pattern)
+            )
+
     def _check(self, has_template: bool, root: str) -> None:
         matcher, where = self._matcher, self._checkpoint.location
         extra = matcher.extra
-        differences = list(matcher.differences)
+        differences = matcher.differences + matcher.statics.differences
         if self._options.strict:
             differences += [(name, "missing from the checkpoint") for name in matcher.missing]
             differences += [
@@ -131,17 +194,18 @@ class Restore:
             total = matcher.matched + len(matcher.missing) + len(extra)
             width = min(60, max(len(shown(name)) for name, _ in differences))
             lines = "".join(f"\n  {shown(name):{width}}  {line}" for name, line in differences)
-            advice = _advice(matcher, root, self._checkpoint.tree)
-            raise MismatchError(
-                f"{where} does not fit the template ({len(differences)} of {total} leaves):"
-                f"{lines}\n{worded(advice, runner=_RUNNERS_ADVICE)}"
+            advice = advice_for(matcher, root, self._checkpoint.tree, self._remedies.is_resuming)
+            raise Unfit(
+                f"{where} does not fit the template ({len(differences)} of {total} leaves):{lines}",
+                worded(advice, runner=FOR_THE_RUNNER),
+                [name for name, _ in differences],
             )
         if (matcher.missing or extra) and not matcher.matched:
             raise MismatchError(
                 f"No leaf of {where} matches the template. It has "
                 f"{listing(list(extra), 5) or 'none'}; the template has "
                 f"{listing(matcher.missing, 5) or 'none'}. "
-                + worded("Try only=... or rename=...", runner=_RUNNERS_ADVICE)
+                + worded("Try only=... or rename=...", runner=FOR_THE_RUNNER)
             )
         if matcher.replicated.unused and not (has_template or root or matcher.skip):
             for branch in Flat(self._checkpoint.tree).branches:
@@ -153,7 +217,6 @@ class Restore:
 
     def _warn(self) -> None:
         matcher, where = self._matcher, self._checkpoint.location
-        skip = worded("skip", runner="--init_skip")
         for names, message in (
             (matcher.missing, "Not in %s, so kept as the template or init has them: %s."),
             (
@@ -180,13 +243,17 @@ class Restore:
             ),
             (
                 matcher.stored_caches,
-                "Decode caches in %s but not in the template, so passed over: %s.",
+                "Decode caches or sown values in %s but not in the template, so passed over: %s.",
             ),
             (
                 matcher.live_caches,
-                "Decode caches not in %s, so kept as the template or init has them: %s.",
+                "Decode caches or sown values not in %s, so kept as they are: %s.",
             ),
-            (sorted(matcher.skip.unused), f"These {skip} patterns match nothing in %s: %s."),
+            (
+                matcher.statics.not_stored,
+                "Training deleted these static values, or changed them to what %s could not "
+                "store, so they are as the template has them: %s.",
+            ),
             (
                 matcher.not_unpickled,
                 "Stand-ins replace what is pickled in %s, as allow_pickle is off: %s.",
@@ -194,38 +261,3 @@ class Restore:
         ):
             if names:
                 logger.warning(message, where, listing(names))
-
-
-def _advice(matcher: Matcher, root: str, stored: Any) -> str:
-    missing, extra = matcher.missing, matcher.extra
-    if missing == [""] and not matcher.unknown_classes:
-        return "The template is one value. Pass a state as `like`, and a step number as step=..."
-    if matcher.unknown_classes:
-        return (
-            f"If {matcher.unknown_classes[0]} was saved through jaxckpt.register, this program "
-            "must register it too."
-        )
-    if missing and not root:
-        found = next((name for name in extra if name.endswith("/" + missing[0])), "")
-        prefix = found.removesuffix("/" + missing[0])
-        if found and all(f"{prefix}/{name}" in extra for name in missing):
-            return f"The template looks like a part of the checkpoint: pass only={prefix!r}."
-    if missing and root and all(is_within(each, [f"{root}/{root}"]) for each in missing):
-        return f"With only={root!r}, the template is that subtree itself, and no dict around it."
-    if matcher.differences:
-        return (
-            "To start such leaves afresh, pass skip=[...]. To carry their values over, pass "
-            'migrate=... to resume, or change the tree of load(path, arrays="lazy").'
-        )
-    stored_names = [leaf.name for leaf in Flat(stored).leaves]
-    if changed := flax_versions.changed_subtrees([*missing, *extra], stored_names):
-        return (
-            "Flax 0.11 took the model out of nnx.Optimizer, and gave each layer its own random "
-            f"stream. To load all else, and keep the template's streams, pass skip={changed!r}."
-        )
-    if not matcher.matched and not root:
-        return "No name matches. If this is another program's run, use another folder."
-    return (
-        "To load a part, pass only=... or skip=[...]; to keep the template's value for missing "
-        "leaves and pass over extra ones, strict=False."
-    )

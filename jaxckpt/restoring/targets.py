@@ -23,6 +23,10 @@ class Difference(Exception):
     """One line of a `MismatchError`."""
 
 
+class OtherDtype(Difference):
+    """The leaf fits in all but its dtype."""
+
+
 def without_template(saved: ArraySpec, replicated: bool) -> Target:
     if saved.kind == "scalar" and not replicated:
         return Target("scalar", saved.dtype)
@@ -58,14 +62,14 @@ def like_template(
         raise Difference(f"template {summary(wanted)} has no device axis, but is replicated")
     shape = wanted.shape[1:] if replicated else wanted.shape
     same_dtype = saved.dtype == wanted.dtype
-    if (
-        shape != saved.shape
-        or saved.key_impl != wanted.key_impl
-        or not (same_dtype or dtypes != "match")
-    ):
-        raise Difference(
-            f"saved {summary(saved)}, template {summary(wanted)}{_hint(saved, wanted, replicated)}"
-        )
+    # `io_callback` hands a typed key over as its data, and so that is what it saves.
+    is_key_data = same_dtype and saved.key_impl is None
+    if shape != saved.shape or (saved.key_impl != wanted.key_impl and not is_key_data):
+        hint = _hint(saved, wanted, replicated)
+        raise Difference(f"saved {summary(saved)}, template {summary(wanted)}{hint}")
+    if not same_dtype and dtypes == "match":
+        hint = cast_hint(saved.dtype, wanted.dtype)
+        raise OtherDtype(f"saved {summary(saved)}, template {summary(wanted)}{hint}")
     dtype = saved.dtype if dtypes == "saved" else wanted.dtype
     if dtype != saved.dtype and not can_cast(saved.dtype, dtype):
         raise Difference(f"saved {summary(saved)} cannot be cast to the template's {dtype}")
@@ -129,8 +133,12 @@ def _hint(saved: ArraySpec, wanted: ArraySpec, replicated: bool) -> str:
     if not replicated and wanted.shape and saved.shape == wanted.shape[1:]:
         how = worded("pass replicated=...", runner="name it in the experiment's `replicated`")
         return f" (for a device axis, {how})"
-    if saved.shape == (wanted.shape[1:] if replicated else wanted.shape) and not (
-        saved.key_impl or wanted.key_impl
-    ):
-        return worded(' (to cast, pass dtypes="template")', runner="")
+    return ""
+
+
+def cast_hint(saved: np.dtype[Any], wanted: np.dtype[Any]) -> str:
+    """Advises a cast only if it keeps every value."""
+    loses_digits = saved.kind in "iu" and wanted.kind in "fc" and saved.itemsize > 4
+    if np.can_cast(saved, wanted) and not loses_digits:
+        return worded(' (to cast, which loses nothing, pass dtypes="template")', runner="")
     return ""

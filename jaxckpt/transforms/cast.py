@@ -17,7 +17,6 @@ from jaxckpt.buffers import Array
 from jaxckpt.errors import MismatchError
 from jaxckpt.text import shown
 from jaxckpt.tree.flatten import map_leaves
-from jaxckpt.wording import option
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -86,5 +85,5 @@ def cast_into(target: Array, values: Array, name: str) -> None:
             if lost.any() and np.isfinite(values[lost]).any():
                 raise MismatchError(
                     f"{shown(name)} has values that are too large for {dtype}. "
-                    f"Choose a dtype with a wider range, or leave it out with {option('skip')}."
+                    "Choose a dtype with a wider range."
                 )

@@ -10,6 +10,7 @@ from jaxckpt.tree.keys import key_text, longest_prefix, moved
 from jaxckpt.tree.levels import assemble
 from jaxckpt.tree.patterns import is_within, suggestion
 from jaxckpt.tree.positions import names_by_position, warn_of_two_meanings
+from jaxckpt.tree.provenance import Provenance, prefixes_of
 from jaxckpt.tree.stored_types import Fields, Kind, NotedDict, NotedList, class_of
 from jaxckpt.wording import worded
 
@@ -19,8 +20,24 @@ _CONTAINERS = (dict, Fields, list, tuple, NotedDict, NotedList)
 
 def renamed(tree: Any, rename: Rename | None) -> Any:
     """A stored tree with its leaves moved. Of several matching prefixes, the longest applies."""
+    return _renamed(tree, rename)[0] if rename else tree
+
+
+def renamed_with_provenance(
+    tree: Any, provenance: Provenance, rename: Rename | None
+) -> tuple[Any, Provenance]:
+    """As `renamed`. What is recorded of a container moves with its leaves."""
     if not rename:
-        return tree
+        return tree, provenance
+    tree, moves = _renamed(tree, rename)
+    prefixes = {"": ""} | prefixes_of(moves)
+    if not callable(rename):  # A module may have static values and no leaf.
+        prefixes |= {old.strip("/"): new.strip("/") for old, new in rename.items()}
+    return tree, provenance.moved(prefixes)
+
+
+def _renamed(tree: Any, rename: Rename) -> tuple[Any, list[tuple[str, str]]]:
+    """Also returns the old and the new name of each leaf."""
     rules = None if callable(rename) else _Rules(rename)
     kept, shifted = [], []
     taken: dict[str, str] = {}
@@ -53,7 +70,7 @@ def renamed(tree: Any, rename: Rename | None) -> Any:
     root = _Shoot()
     for path, value in kept + shifted:
         root.insert(path, value)
-    return root.grown()
+    return root.grown(), [(old, new) for new, old in taken.items()]
 
 
 class _Rules:

@@ -1,4 +1,4 @@
-"""Flax's decode caches, which a model may have at one time and lack at another."""
+"""Flax's decode caches and sown values, which a model may have at one time and lack at another."""
 
 from jaxckpt.tree.flatten import Flat
 from jaxckpt.tree.keys import BOXED, join

@@ -3,7 +3,9 @@
 import argparse
 import copy
 import dataclasses
+import enum
 import functools
+import pathlib
 import sys
 import types
 from collections.abc import Mapping
@@ -12,8 +14,9 @@ from typing import Any
 import jax
 
 from jaxckpt import flax_versions
+from jaxckpt.errors import MismatchError
 from jaxckpt.jax_versions import REF_CLASS
-from jaxckpt.tree import mappings
+from jaxckpt.tree import mappings, named_values
 from jaxckpt.tree.holders import NNX, REF, Holder, holder_of, registered_holder
 from jaxckpt.tree.key_paths import key_of_entry, one_level
 from jaxckpt.tree.levels import Level, Opener
@@ -33,6 +36,8 @@ def live_opener_for(value: Any) -> Opener | None:
         return _open_variable
     if holder := holder_of(kind):
         return functools.partial(_open_holder, holder)
+    if isinstance(value, enum.Enum | pathlib.PurePath):
+        return _open_named_value
     if (configs := sys.modules.get("ml_collections")) and isinstance(value, configs.ConfigDict):
         return _open_config
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
@@ -51,6 +56,20 @@ def live_opener_for(value: Any) -> Opener | None:
 def _open_holder(holder: Holder, owner: Any) -> Level:
     state, is_held = holder.state_of(owner), holder not in (NNX, REF)
     return Level(None, (None,), [state], lambda _: owner, holder, is_held=is_held)
+
+
+def _open_named_value(value: enum.Enum | pathlib.PurePath) -> Level:
+    """An enum or a path is a wrapper around its text, so the text is the leaf that is stored."""
+
+    def build(new: list[Any]) -> Any:
+        if type(new[0]) is not str:  # As where an optional path was saved as None.
+            return new[0]
+        try:
+            return named_values.from_text(type(value), new[0])
+        except ValueError as error:
+            raise MismatchError(f"The checkpoint does not fit the template: {error}.") from None
+
+    return Level(None, (None,), [named_values.text_of(value)], build)
 
 
 def _open_named_tuple(record: Any) -> Level:
@@ -77,7 +96,7 @@ def _open_variable(variable: Any) -> Level:
         is_kept = new[0] is value and type(value) is REF_CLASS
         return variable if is_kept else variable.replace(new[0])
 
-    return Level(None, (None,), [value], build, None, flax_versions.is_cache(variable))
+    return Level(None, (None,), [value], build, None, flax_versions.is_transient(variable))
 
 
 def _open_config(config: Any) -> Level:

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxckpt import flax_versions
 from jaxckpt.arrays.kinds import array_kind
 from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.tree.caches import cache_names
 from jaxckpt.tree.constants import Constants, is_constant
-from jaxckpt.tree.flatten import Branch, Flat, Leaf
+from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, leaves_of
+from jaxckpt.tree.forms import form_of
 from jaxckpt.tree.keys import BOXED, join
 from jaxckpt.tree.libraries import derives_from
 from jaxckpt.tree.patterns import is_within
@@ -63,6 +65,9 @@ def pair_up(live: Flat, tree: Any, *, is_foreign: bool, is_keyed: bool) -> Count
     own = {} if names_agree else {leaf.name: leaf.value for leaf in live.leaves}
     stored_caches = [] if names_agree else _lone_caches(stored, leaves, own)
     live_caches = set() if names_agree else set(_lone_caches(live, own, leaves))
+    for sown in _sown_otherwise(live, stored):
+        stored_caches = [*dict.fromkeys(stored_caches + _names_under(stored.node(sown.name)))]
+        live_caches.update(_names_under(sown))
     leaves |= dict.fromkeys(stored_caches)
     for name in live_caches:
         leaves.pop(name, None)
@@ -144,6 +149,24 @@ def _is_no_array(stored: Any) -> bool:
 
 def _as_stored(value: Any) -> Any:
     return value if type(value) in SCALAR_TYPES else Opaque(type(value).__qualname__)
+
+
+def _sown_otherwise(live: Flat, stored: Flat) -> Iterator[Branch]:
+    """The values of an `nnx.Intermediate` depend on the last batch, and on the number of calls."""
+    for branch in live.branches:
+        if branch.level.is_cache and flax_versions.is_sown(branch.value):
+            other = stored.node(branch.name)
+            if other is not None and _arrays_under(other) != _arrays_under(branch):
+                yield branch
+
+
+def _names_under(node: Node | None) -> list[str]:
+    return [leaf.name for leaf in leaves_of(node)] if node else []
+
+
+def _arrays_under(node: Node) -> list[tuple[Any, ...]]:
+    forms = ((leaf.name, form_of(leaf)) for leaf in leaves_of(node))
+    return [(name, each.shape, each.dtype) for name, each in forms if isinstance(each, ArraySpec)]
 
 
 def _lone_caches(flat: Flat, own: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jaxckpt.tree.flatten import Flat
+from jaxckpt.tree.provenance import Provenance
 from jaxckpt.tree.stored_types import Notes
 
 
@@ -15,6 +16,10 @@ class Heritage(NamedTuple):
     """As `Checkpoint.is_keyed`."""
     above: tuple[tuple[str, Notes], ...]
     """The notes of the containers around the array, each with the array's name inside that."""
+    name: str
+    """The array's name in its checkpoint."""
+    provenance: Provenance
+    """The checkpoint's."""
 
     def notes_around(self, name: str) -> Iterator[tuple[str, Notes]]:
         """By the containers' names, now that the array has this one. It may have left them."""
@@ -27,10 +32,12 @@ def notes_by_name(flat: Flat) -> dict[str, Notes]:
     return {branch.name: notes for branch, notes in flat.noted}
 
 
-def heritage_of(name: str, notes: Mapping[str, Notes], is_keyed: bool) -> Heritage:
+def heritage_of(
+    name: str, notes: Mapping[str, Notes], is_keyed: bool, provenance: Provenance
+) -> Heritage:
     above, outer = [], name if notes else ""
     while outer:
         outer = outer.rpartition("/")[0]
         if outer in notes:
             above.append((name.removeprefix(outer).removeprefix("/"), notes[outer]))
-    return Heritage(is_keyed, tuple(above))
+    return Heritage(is_keyed, tuple(above), name, provenance)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxckpt import flax_versions
 from jaxckpt.arrays.kinds import is_array_class
 from jaxckpt.jax_versions import REF_CLASS
-from jaxckpt.tree import nnx_states, tf_iterators
+from jaxckpt.tree import generators, nnx_states, tf_iterators
 from jaxckpt.tree.libraries import derives_from
 from jaxckpt.tree.stored_types import SCALAR_TYPES
 
@@ -111,13 +111,12 @@ _HAIKU_KEYS = Holder(
     "nothing",
 )
 _NUMPY_GENERATOR = Holder(
-    lambda owner: owner.bit_generator.state,
-    lambda owner, state: setattr(owner.bit_generator, "state", state),
+    lambda owner: generators.state_of(owner.bit_generator),
+    lambda owner, state: generators.set_state(owner.bit_generator, state),
     "nothing",
 )
-_BIT_GENERATOR = Holder(
-    lambda owner: owner.state, lambda owner, state: setattr(owner, "state", state), "nothing"
-)
+_BIT_GENERATOR = Holder(generators.state_of, generators.set_state, "nothing")
+_SEED_SEQUENCE = Holder(generators.seeds_state, generators.set_seeds_state, "nothing")
 
 
 def holder_of(kind: type) -> Holder | None:
@@ -138,6 +137,8 @@ def holder_of(kind: type) -> Holder | None:
         return _NUMPY_GENERATOR
     if issubclass(kind, np.random.BitGenerator):
         return _BIT_GENERATOR
+    if issubclass(kind, np.random.SeedSequence):
+        return _SEED_SEQUENCE
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return _by_methods("getstate", "setstate", "nothing")
     if has("state_dict", "load_state_dict"):

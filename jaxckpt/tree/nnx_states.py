@@ -1,7 +1,9 @@
 """Takes the state out of an NNX object, and puts it back."""
 
+import dataclasses
+import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -22,8 +24,42 @@ def state_of(owner: Any) -> Any:
     return _by_key(getattr(state, "raw_mapping", state), owner)
 
 
+@dataclasses.dataclass(frozen=True)
+class Added:
+    """In a restored state: an attribute or item that training added, and the object lacks."""
+
+    value: Any
+
+
 def update(owner: Any, state: Any) -> None:
+    additions = list(_additions(state, ()))
     flax_versions.update(owner, as_nnx_has_it(state, with_refs=False))
+    for (*path, key), value in additions:
+        parent = functools.reduce(_child, path, owner)
+        if flax_versions.is_graph_class(type(parent)):
+            setattr(parent, str(key), flax_versions.as_data(value))
+        elif type(parent) is list:
+            parent.extend([None] * (key + 1 - len(parent)))
+            parent[key] = value
+        elif isinstance(parent, Mapping):
+            parent[key] = value  # type: ignore[index]
+        else:
+            setattr(parent, key, value)
+
+
+def _additions(state: Mapping[Any, Any], path: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
+    for key, child in state.items():
+        if type(child) is Added:
+            yield (*path, key), child.value
+        elif isinstance(child, dict):
+            yield from _additions(child, (*path, key))
+
+
+def _child(node: Any, key: Any) -> Any:
+    has_items = isinstance(node, Mapping) or type(key) is int
+    if has_items and not flax_versions.is_graph_class(type(node)):
+        return node[key]
+    return getattr(node, str(key))
 
 
 def as_nnx_has_it(state: Mapping[Any, Any], *, with_refs: bool) -> dict[Any, Any]:
@@ -34,7 +70,7 @@ def as_nnx_has_it(state: Mapping[Any, Any], *, with_refs: bool) -> dict[Any, Any
             as_nnx_has_it(child, with_refs=with_refs) if isinstance(child, dict) else child
         )
         for key, child in state.items()
-        if with_refs or not _is_ref(child)
+        if type(child) is not Added and (with_refs or not _is_ref(child))
     }
 
 
@@ -48,7 +84,7 @@ def _by_key(state: dict[Any, Any], node: Any) -> Any:
     kind: Kind = dict
     if flax_versions.is_graph_class(type(node)):
         children = vars(node)
-    elif found := _keyed(node):
+    elif found := keyed(node):
         keys = {key_text(key): key for key in found.children}
         key_at = {position: keys[name] for name, position in found.positions}
         state = {key_at.get(str(at), str(at)): child for at, child in state.items()}
@@ -67,7 +103,7 @@ def _by_key(state: dict[Any, Any], node: Any) -> Any:
     )
 
 
-def _keyed(node: Any) -> mappings.Keyed | None:
+def keyed(node: Any) -> mappings.Keyed | None:
     """Only where each value is one child for JAX, and so for NNX."""
     if type(node) is dict or not mappings.is_mapping(type(node)):
         return None

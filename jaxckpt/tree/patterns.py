@@ -18,8 +18,15 @@ Replicated: TypeAlias = bool | str | Sequence[str]
 class Subtrees:
     """Subtrees given by name. `*` stands for any part of a key, and `**` for any number of keys."""
 
-    def __init__(self, option: str, patterns: bool | str | Iterable[str], root: str = "") -> None:
-        """Under `root`, a pattern may also leave out the root's own name."""
+    def __init__(
+        self,
+        option: str,
+        patterns: bool | str | Iterable[str],
+        root: str = "",
+        exact: frozenset[str] = frozenset(),
+    ) -> None:
+        """Under `root`, a pattern may leave out the root's own name. `exact` are no patterns."""
+        self._exact = exact
         self._option, self._root = option, root
         self._all = patterns is True
         if isinstance(patterns, bool | str):
@@ -59,16 +66,17 @@ class Subtrees:
             self.__contains__(name)
 
     def __bool__(self) -> bool:
-        return self._all or bool(self._patterns)
+        return self._all or bool(self._patterns or self._exact)
 
     def __contains__(self, name: str) -> bool:
+        is_named = bool(self._exact) and is_within(name, self._exact)
         if not self._patterns:
-            return self._all
+            return self._all or is_named
         matched = [pattern for pattern, regex in self._patterns.items() if regex.match(name)]
         if self._by_position and (other := moved(name, self._by_position)) != name:
             matched += [pattern for pattern, regex in self._patterns.items() if regex.match(other)]
         self.unused.difference_update(matched)
-        return bool(matched)
+        return is_named or bool(matched)
 
 
 def _regex(pattern: str) -> str:

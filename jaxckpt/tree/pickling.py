@@ -4,7 +4,6 @@ The tree is pickled with `SLOT` in place of each array. Loaded, that is the temp
 """
 
 import dataclasses
-import enum
 import io
 import pkgutil
 import sys
@@ -26,13 +25,13 @@ from jaxckpt.tree.nnx_states import as_nnx_has_it
 from jaxckpt.tree.per_host import PerHost
 
 
-class Slot(enum.Enum):
+class Slot:
     """In a template: whatever the checkpoint has here, as a load without a template gives it."""
 
-    SLOT = 0
+    __slots__ = ("unused",)  # An object with no attributes would pass for a program's constant.
 
 
-SLOT = Slot.SLOT
+SLOT = Slot()
 
 
 class Pickled(NamedTuple):

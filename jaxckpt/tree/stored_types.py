@@ -51,7 +51,7 @@ class Notes:
     positions: tuple[tuple[str, str], ...] = ()
     """Of a registered mapping: the name of each part by key, and its name by position."""
     caches: tuple[str, ...] = ()
-    """The keys of the `nnx.Cache` variables."""
+    """The keys of the `nnx.Cache` and `nnx.Intermediate` variables."""
     sparse: tuple[str, ...] = ()
     """Of a sparse array: its class and shape, and then what it promises of its indices."""
     strings: tuple[tuple[str, Any], ...] = ()

@@ -13,6 +13,7 @@ from jaxckpt.tree.flatten import Branch, Flat, Leaf, leaves_of
 from jaxckpt.tree.holders import NNX
 from jaxckpt.tree.keys import BOXED, join
 from jaxckpt.tree.libraries import derives_from
+from jaxckpt.tree.named_values import is_named_value
 
 
 class Tie(NamedTuple):
@@ -59,7 +60,8 @@ def shared_variables(flat: Flat) -> list[list[Branch]]:
 
 
 def _is_variable(branch: Branch) -> bool:
-    return branch.level.kind is None and branch.level.holder is None
+    is_wrapper = branch.level.kind is None and branch.level.holder is None
+    return is_wrapper and not is_named_value(branch.value)
 
 
 def _bare_variables(node: Leaf | Branch, seen: set[int]) -> Iterator[tuple[int, Branch]]:

@@ -1,0 +1,28 @@
+"""Each host has its own static values, and training may change its state in its own way."""
+
+from typing import Any
+
+from jaxckpt.cluster import Cluster
+from jaxckpt.format import values
+from jaxckpt.format.checksums import checksum
+from jaxckpt.tree.provenance import Provenance
+
+
+def digest_of(provenance: dict[str, Any]) -> str:
+    return checksum(values.text_of(values.encode(provenance)))
+
+
+def of_all_hosts(cluster: Cluster, provenance: dict[str, Any]) -> dict[str, Any]:
+    """All hosts call it if their digests differ. On host 0, it returns what the manifest gets."""
+    first = cluster.from_host_0("share its static values", lambda: values.encode(provenance))
+    joined = dict(provenance)
+
+    def own_part() -> Any:
+        own = Provenance.from_plain(provenance)
+        return values.encode(own.beyond(Provenance.from_plain(values.decode(first))).to_plain())
+
+    def join(parts: list[Any]) -> None:
+        joined["hosts"] = [values.decode(part) for part in parts]
+
+    cluster.together("send its static values", own_part, join)
+    return joined

@@ -1,0 +1,102 @@
+"""The form of a node: what a template must share with a checkpoint, unless training changed it."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+from jaxckpt.arrays.kinds import describe, is_same_type
+from jaxckpt.arrays.spec import ArraySpec
+from jaxckpt.tree.flatten import Branch, Flat, Node
+from jaxckpt.tree.keys import key_text
+from jaxckpt.tree.stored_types import SCALAR_TYPES, class_of
+
+
+class Container(NamedTuple):
+    """The form of a list, a tuple, a dict or an object with fields."""
+
+    is_sequence: bool
+    keys: Any
+
+
+Form: TypeAlias = ArraySpec | Container | str
+"""The texts are "None", "scalar" and "object"."""
+Origin: TypeAlias = dict[str, Any]
+"""A form as the manifest records it. Its `kind` is what `kind_of` gives."""
+
+
+def unwrapped(node: Node) -> Node:
+    """Returns what a variable or an object that is restored in place holds."""
+    while isinstance(node, Branch) and node.level.kind is None:
+        node = node.children[0]
+    return node
+
+
+def form_of(node: Node) -> Form:
+    node = unwrapped(node)
+    if isinstance(node, Branch):
+        assert node.level.kind is not None
+        return Container(class_of(node.level.kind) in (list, tuple), node.level.keys)
+    return _form_of_value(node.value)
+
+
+def _form_of_value(value: Any) -> Form:
+    if type(value) in SCALAR_TYPES:
+        return "None" if value is None else "scalar"
+    if isinstance(value, ArraySpec):
+        return value
+    return describe(value) or "object"
+
+
+def forms_in(flats: Iterable[Flat]) -> dict[str, Form]:
+    """By name. It holds no array. An iterator's or a generator's state may take any form."""
+    forms: dict[str, Form] = {}
+    for flat in flats:
+        for leaf in flat.leaves:
+            if not leaf.held:
+                forms[leaf.name] = describe(leaf.value) or _form_of_value(leaf.value)
+        for branch in flat.branches:
+            if branch.level.kind is not None:
+                forms[branch.name] = form_of(branch)
+    return forms
+
+
+def kind_of(form: Form) -> str:
+    if isinstance(form, Container):
+        return "list" if form.is_sequence else "dict"
+    return form if isinstance(form, str) else "array"
+
+
+def origin_of(start: Form, now: Form, shapes_count: bool) -> Origin | None:
+    """Returns what to record of the form at the start, or None if it has not changed."""
+    origin: Origin = {"kind": kind_of(start)}
+    is_other_kind = kind_of(start) != kind_of(now)
+    if isinstance(start, ArraySpec):
+        if isinstance(now, ArraySpec):
+            if is_same_type(start, now):
+                return None
+            has_grown = not start.nbytes or (shapes_count and len(start.shape) == len(now.shape))
+            if start.shape == now.shape or not has_grown:
+                # Without the shape, it holds on another number of replicas too.
+                return origin | {"dtype": start.dtype.name} if start.dtype != now.dtype else None
+        return origin | {"dtype": start.dtype.name, "shape": start.shape}
+    if not isinstance(start, Container):
+        return origin if is_other_kind else None
+    if isinstance(now, Container) and not is_other_kind:
+        # A dict that has only lost keys is no change: a job may save a part of its state.
+        has_new_keys = start.keys != now.keys and not set(now.keys) <= set(start.keys)
+        if not has_new_keys and not (start.is_sequence and len(now.keys) < len(start.keys)):
+            return None
+    if start.is_sequence:
+        return origin | {"length": len(start.keys)}
+    return origin | {"keys": [key_text(key) for key in start.keys]}
+
+
+def is_origin(origin: Origin, form: Form) -> bool:
+    """Whether a template's form is the one that the run started with. Any dict is."""
+    if origin.get("kind") != kind_of(form):
+        return False
+    if isinstance(form, ArraySpec):
+        has_shape = origin.get("shape", form.shape) == form.shape
+        return has_shape and origin.get("dtype") == form.dtype.name
+    if isinstance(form, Container) and form.is_sequence:
+        return bool(origin.get("length", len(form.keys)) == len(form.keys))
+    return True

@@ -1,0 +1,122 @@
+"""What a checkpoint records of its state beyond the leaves. docs/format.md specifies it."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from jaxckpt.errors import CorruptError
+from jaxckpt.tree.keys import join, longest_prefix, moved
+
+_BY_NAME = {"statics": dict, "classes": list, "orders": list, "started_as": dict}
+
+
+@dataclasses.dataclass
+class Provenance:
+    """Every member is made of plain values, and all but `applied` go by the names of nodes."""
+
+    statics: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    """The static values of each object, by attribute, as `static_values` stores them."""
+    classes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    """Of enums, paths and what training added. A wrapper comes before its content."""
+    orders: dict[str, list[list[str]]] = dataclasses.field(default_factory=dict)
+    """The keys of each mapping that NNX knows only by position. There may be several candidates."""
+    changed: set[str] = dataclasses.field(default_factory=set)
+    """The static values that training has changed."""
+    started_as: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    """The first form of each node whose form training has changed."""
+    applied: set[str] = dataclasses.field(default_factory=set)
+    """The rules of `skip` and `rename` that a `resume` has applied on the way to this state."""
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any], where: object = "The checkpoint") -> Self:
+        members: dict[str, Any] = {}
+        for name, kind in _BY_NAME.items():
+            members[name] = member = plain.get(name, {})
+            if not (_holds_only(member, dict, str) and _holds_only([*member.values()], list, kind)):
+                raise CorruptError(f"{where} has no valid manifest: its {name} are malformed.")
+        for name in ("changed", "applied"):
+            if not _holds_only(plain.get(name, []), list, str):
+                raise CorruptError(f"{where} has no valid manifest: its {name} is malformed.")
+            members[name] = set(plain.get(name, []))
+        return cls(**members)
+
+    @classmethod
+    def of_host(
+        cls, plain: Mapping[str, Any], host: int, hosts: int, where: object
+    ) -> tuple["Provenance", list[str]]:
+        """Returns one host's own. On another number of hosts, it returns the first one's.
+
+        The list then names the trained static values that differed, but for floats and text.
+        """
+        first, parts = cls.from_plain(plain, where), plain.get("hosts", [])
+        if not _holds_only(parts, list, dict):
+            raise CorruptError(f"{where} has no valid manifest: its hosts are malformed.")
+        if len(parts) == hosts:
+            return first | cls.from_plain(parts[host], where), []
+        differing = set()
+        common = {owner: dict(statics) for owner, statics in first.statics.items()}
+        for part in (cls.from_plain(each, where) for each in parts):
+            changed = first.changed | part.changed
+            for owner, statics in part.statics.items():
+                for attribute, value in statics.items():
+                    if first.statics.get(owner, {}).get(attribute) == value:
+                        continue
+                    if join(owner, attribute) not in changed:
+                        common.get(owner, {}).pop(attribute, None)  # Each template has its own.
+                    elif type(value) not in (float, str):
+                        differing.add(join(owner, attribute))
+        return dataclasses.replace(first, statics=common), sorted(differing)
+
+    def beyond(self, first: "Provenance") -> "Provenance":
+        """Returns what must be added to another host's to get this one."""
+        members: dict[str, Any] = {}
+        for member in _BY_NAME:
+            own, others = getattr(self, member), getattr(first, member)
+            members[member] = {name: each for name, each in own.items() if others.get(name) != each}
+        return Provenance(**members, changed=self.changed - first.changed)
+
+    def to_plain(self) -> dict[str, Any]:
+        members = {name: getattr(self, name) for name in _BY_NAME}
+        members |= {"changed": sorted(self.changed), "applied": sorted(self.applied)}
+        return {name: member for name, member in members.items() if member}
+
+    def __or__(self, other: "Provenance") -> "Provenance":
+        names = (field.name for field in dataclasses.fields(self))
+        return Provenance(**{name: getattr(self, name) | getattr(other, name) for name in names})
+
+    def moved(self, prefixes: Mapping[str, str]) -> "Provenance":
+        """Returns it under new names. What lies under none of the prefixes is left out."""
+
+        def is_kept(name: str) -> bool:
+            return longest_prefix(name, prefixes) is not None
+
+        members: dict[str, Any] = {}
+        for member in _BY_NAME:
+            by_name = getattr(self, member)
+            # What has moved goes last, and so replaces what was in its place.
+            names = sorted(filter(is_kept, by_name), key=lambda n: moved(n, prefixes) != n)
+            members[member] = {moved(name, prefixes): by_name[name] for name in names}
+        changed = {moved(name, prefixes) for name in self.changed if is_kept(name)}
+        return Provenance(**members, changed=changed, applied=self.applied)
+
+
+def prefixes_of(moves: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """From the old and new names of leaves, those of the containers that have moved with them.
+
+    A container stays where it is if any of its leaves does.
+    """
+    prefixes: dict[str, str] = {}
+    for old, new in moves:
+        while prefixes.get(old) != new:
+            if old == new or old not in prefixes:
+                prefixes[old] = new
+            old_parent, _, old_key = old.rpartition("/")
+            new_parent, _, new_key = new.rpartition("/")
+            if old_key != new_key or not old or not new:
+                break
+            old, new = old_parent, new_parent
+    return prefixes
+
+
+def _holds_only(container: Any, kind: type, item_kind: type) -> bool:
+    return type(container) is kind and set(map(type, container)) <= {item_kind}
