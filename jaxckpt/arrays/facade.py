@@ -112,7 +112,9 @@ class Lazy(np.lib.mixins.NDArrayOperatorsMixin):
     __ilshift__, __irshift__ = map(_augmented, (np.left_shift, np.right_shift))
 
     def __imatmul__(self, other: Any) -> Any:
-        return operator.imatmul(np.array(self), _read(other))
+        product = np.array(self)
+        product @= _read(other)
+        return product
 
     def __len__(self) -> int:
         return len(operations.empty_twin(self._array))
