@@ -50,10 +50,15 @@ _URL_PASSWORD = re.compile(
     r"(://|\b(?:s3|gs|az):/)[^\s/:\[]{0,256}:(?![0-9]{1,5}/)[^\s@]{0,2048}(?:@[^\s/@]{0,256})*@"
 )
 _URL_TOKEN = re.compile(r"(https?://)[^\s/@?#\"']{1,2048}@", re.IGNORECASE)
+_URL_QUERY = re.compile(r"\?[^\s\"']+")
 _URL_PARAMETER = re.compile(r"(?<=[?&])([\w.-]{1,100})=([^\s&#\"')]+)")
 _URL_SIGNATURES = frozenset({"sig", "signature", "key", "auth", "jwt"})
-_ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]{1,200})=|(?<![\w.-])(--[\w.-]{1,200}) +(?![ -])")
-_ASSIGNED_VALUE = re.compile(r"\"[^\"\n]{0,4096}\"|'[^'\n]{0,4096}'|[^\s&;,\"')]+")
+_ASSIGNMENT = re.compile(
+    r"(?<![\w.-])([\w.-]{1,200})="  # name=value
+    r"|(?<![\w.-])(--[\w.-]{1,200}) +(?![ -])"  # --name value
+    r"|[\"']([\w.-]{1,200})[\"']: ?(?=[\"'])"  # "name": "value", in JSON or a dict's repr
+)
+_ASSIGNED_VALUE = re.compile(r"\"((?:[^\"\\\n]|\\.){0,8192})\"|'([^'\n]{0,8192})'|([^\s&;,\"')]+)")
 _NO_VALUES = frozenset({"None", "True", "False", "null", "true", "false", "..."})
 _KNOWN_TOKEN = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{34}\b|gh[pousr]_[A-Za-z0-9]{36}\b|github_pat_\w{50,}"
@@ -127,7 +132,7 @@ def redact_urls(text: str) -> str:
         return text
     text = _URL_PASSWORD.sub(rf"\1{REDACTED}@", text)
     text = _URL_TOKEN.sub(rf"\1{REDACTED}@", text)
-    return _URL_PARAMETER.sub(_redact_parameter, text)
+    return _URL_QUERY.sub(lambda query: _URL_PARAMETER.sub(_redact_parameter, query[0]), text)
 
 
 def _words(name: str) -> list[str]:
@@ -198,17 +203,18 @@ def _redact_parameter(parameter: re.Match[str]) -> str:
 
 
 def _redact_assignments(text: str) -> str:
-    """Hides the values of `HF_TOKEN=...`, `--config.api_key=...` and `--password ...`."""
-    if "=" not in text and "--" not in text:
-        return text
+    """Hides the values of `HF_TOKEN=...`, `--password ...` and `"api_key": "..."`."""
     pieces = []
     copied = 0
     for assignment in _ASSIGNMENT.finditer(text):
-        name = assignment[1] or assignment[2]
+        name = assignment[assignment.lastindex or 0]
         if assignment.start() < copied or not is_secret(name, "some text"):
             continue
-        value = _ASSIGNED_VALUE.match(text, assignment.end())
-        if value and value[0] not in _NO_VALUES and is_secret(name, value[0].strip("\"'")):
-            pieces += [text[copied : value.start()], REDACTED]
-            copied = value.end()
+        found = _ASSIGNED_VALUE.match(text, assignment.end())
+        if not found:
+            continue
+        start, end = found.span(found.lastindex or 0)  # Without the quotes.
+        if text[start:end] not in _NO_VALUES and is_secret(name, text[start:end]):
+            pieces += [text[copied:start], REDACTED]
+            copied = end
     return "".join([*pieces, text[copied:]])

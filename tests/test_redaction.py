@@ -71,6 +71,8 @@ def test_a_login_is_taken_out_of_a_url(text, login):
         "https://host/a?X-Amz-Credential={0}&X-Amz-Signature={0}&X-Amz-Security-Token={0}",
         "(https://host/a?access_token={})",
         "HF_TOKEN={0} python train.py --config.api_key={0} --password {0} --max_tokens=5",
+        '{{"hub": {{"api_key": "{0}", "eos_token": "end"}}, "cmd": "a --password={0}"}}',
+        "{{'hf_token': '{}', 'token': None}}",
         "AccountName=me;AccountKey={};EndpointSuffix=core",
     ],
 )
