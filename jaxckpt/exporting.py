@@ -211,7 +211,9 @@ class Export:
             )
         if self.format == "orbax":
             tree = self._written_tree(part)
-            orbax_export.write(part.source.format_name, tree, self.target, progress, note)
+            orbax_export.write(
+                part.source.format_name, tree, self.target, progress, note, replace=self.overwrite
+            )
         else:
             self._write_our_own(part, metadata, progress, note)
         return [self.target]

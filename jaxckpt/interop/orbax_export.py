@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import dataclasses
+import errno
 import functools
 import inspect
 import json
@@ -24,6 +25,7 @@ from jaxckpt.errors import ConflictError, StorageError, UnsupportedError
 from jaxckpt.interop.orbax import COMMITTED, STEP_METADATA
 from jaxckpt.storage import Location, locate
 from jaxckpt.storage.local import sync_tree
+from jaxckpt.storage.permissions import give_permissions, permissions_of
 from jaxckpt.text import listing, shown
 from jaxckpt.tree.keys import join, key_text
 from jaxckpt.wording import option
@@ -49,7 +51,13 @@ def is_taken(target: Location) -> bool:
 
 
 def write(
-    source_format: str, tree: Any, target: Location, progress: Progress, note: Callable[[str], None]
+    source_format: str,
+    tree: Any,
+    target: Location,
+    progress: Progress,
+    note: Callable[[str], None],
+    *,
+    replace: bool,
 ) -> None:
     """Orbax writes to a temporary folder, which takes the target's place once it is whole."""
     os.environ.setdefault("EPATH_USE_TF", "0")
@@ -67,7 +75,7 @@ def write(
         if final is None:
             _upload(new, target)
         else:
-            _move_into_place(new, final)
+            _move_into_place(new, final, replace)
 
 
 def finish_step(step: Location, metrics: Mapping[str, float]) -> None:
@@ -81,17 +89,31 @@ def finish_step(step: Location, metrics: Mapping[str, float]) -> None:
         (step / COMMITTED).publish_bytes(b"", replace=True)
 
 
-def _move_into_place(new: Path, final: Path) -> None:
+def _move_into_place(new: Path, final: Path, replace: bool) -> None:
+    _pass_on_permissions(final, new)
     sync_tree(str(new))
     old = new.with_name("old")
     try:
-        if final.exists():
+        if replace and final.exists():
             final.rename(old)
+        # This takes the place of an empty folder, but fails on another writer's export.
         new.rename(final)
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            raise locate(final).taken() from None
+        raise
     finally:
         if old.exists() and not final.exists():
             old.rename(final)
     locate(final).parent.sync_folder()
+
+
+def _pass_on_permissions(old: Path, new: Path) -> None:
+    """Orbax names its files at random, so they all follow one that every export has."""
+    of_files = permissions_of(locate(old / "_METADATA"))
+    of_folders = permissions_of(locate(old))
+    for path in [*new.rglob("*"), new]:
+        give_permissions(locate(path), of_folders if path.is_dir() else of_files)
 
 
 @dataclasses.dataclass

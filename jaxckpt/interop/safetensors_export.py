@@ -25,6 +25,7 @@ from jaxckpt.format.array_file import (
 )
 from jaxckpt.redaction import redact
 from jaxckpt.storage import Location
+from jaxckpt.storage.permissions import give_permissions, permissions_of
 from jaxckpt.text import listing, shown
 from jaxckpt.wording import option, worded
 
@@ -81,6 +82,8 @@ def write(
         groups = _groups(tensors, max_file_size, metadata, note)
         files = dict(zip(target.shard_names(len(groups)), map(ArrayFile.of, groups), strict=True))
     replaced = set(target.existing if replace else ())
+    # A set's files get new names, and so do those of a set that replaces one file.
+    permissions = permissions_of(target.folder / min(replaced)) if replaced else None
     written: list[Location] = []
     target.folder.make_folder()
     try:
@@ -89,9 +92,13 @@ def write(
                 target.folder / name, file, contents, metadata, progress, replace=name in replaced
             )
             written.append(target.folder / name)
+            if name not in replaced:
+                give_permissions(written[-1], permissions)
         if max_file_size is not None:
             target.index.publish_bytes(_index(files), replace=target.index.name in replaced)
             written.append(target.index)
+            if target.index.name not in replaced:
+                give_permissions(target.index, permissions)
     except BaseException:
         with contextlib.suppress(CheckpointError):
             for shard in written if max_file_size is not None else ():

@@ -19,6 +19,7 @@ import numpy as np
 from jaxckpt.buffers import Bytes
 from jaxckpt.errors import (
     CheckpointError,
+    ConflictError,
     CorruptError,
     NotFoundError,
     StorageError,
@@ -34,8 +35,8 @@ Unless it is an iterator, a storage may start it again after a failure.
 Taking a chunk must not read from a bucket: obstore cannot be called from inside its own upload.
 """
 
-TEMPORARY_NAME = re.compile(r"\.jaxckpt-[0-9a-f]{16}\.tmp")
-"""What a crash inside `Location.publish` can leave behind."""
+TEMPORARY_NAME = re.compile(r"\.jaxckpt-[0-9a-f]{16}(?:\.claim-[0-9a-f]{8}-[0-9]+)?\.tmp")
+"""What a crash inside `Location.publish` can leave behind: a temporary file, or a claim."""
 
 
 def temporary_name() -> str:
@@ -188,7 +189,11 @@ class Location(ABC):
 
     @abstractmethod
     def publish(self, chunks: Chunks, size: int, *, replace: bool) -> None:
-        """Makes the whole file appear in one step, durably. Its folder must exist."""
+        """Makes the whole file appear in one step, durably. Its folder must exist.
+
+        With `replace`, the file keeps the mode of the one that was there. Without it, a name that
+        is taken is a `ConflictError`, and of several writers at once at most one returns.
+        """
 
     def copy_from(self, source: "Location", size: int) -> None:
         """Gives a file of this storage a second name, without sending its bytes.
@@ -256,6 +261,9 @@ class Location(ABC):
 
     def missing(self) -> NotFoundError:
         return NotFoundError(f"There is no file {self}.")
+
+    def taken(self) -> ConflictError:
+        return ConflictError(f"{self} already exists.")
 
     def gone(self) -> CheckpointError:
         """A service's "not found" would make a step look damaged, so a listing must agree."""

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxckpt.buffers import MIB, Bytes
-from jaxckpt.errors import ConflictError, StorageError, UnsupportedError
-from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source
+from jaxckpt.errors import StorageError, UnsupportedError
+from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source, temporary_name
 from jaxckpt.storage.bucket_client import Client, RequestError, client_for
-from jaxckpt.threads import run_all, threads_within
+from jaxckpt.storage.claims import Claim, wait_for_claims
+from jaxckpt.threads import one_ahead, run_all, threads_within
 
 Result = TypeVar("Result")
 
@@ -140,12 +141,15 @@ class BucketLocation(Location):
     def publish(self, chunks: Chunks, size: int, *, replace: bool) -> None:
         if replace:
             self.write(chunks, size)
-        elif size <= _LARGEST_CREATE:
-            self._create(_joined(chunks, size))
-        elif self._head() is None:  # An upload in parts takes no condition.
-            self.write(chunks, size)
+        elif size > _LARGEST_CREATE:
+            self._upload_if_absent(chunks, size)
         else:
-            raise ConflictError(f"{self} already exists.")
+            stamp = self._create(_joined(chunks, size))
+            # A rival's upload in parts may have found the name free, and would replace this.
+            wait_for_claims(self)
+            found = self._head()
+            if found is not None and found.attributes.get(_STAMP, stamp) != stamp:
+                raise self.taken()
 
     def publish_bytes(self, data: bytes, *, replace: bool) -> None:
         if replace:
@@ -187,10 +191,17 @@ class BucketLocation(Location):
             raise self.missing()
         return data
 
-    def _upload(self, chunks: Chunks, size: int, parts_in_flight: int) -> None:
+    def _upload(
+        self,
+        chunks: Chunks,
+        size: int,
+        parts_in_flight: int,
+        before_end: Callable[[], None] = lambda: None,
+    ) -> None:
         client, action = self._client, f"write {self}"
         if size <= PART_SIZE:
             data = _joined(chunks, size)
+            before_end()
             client.send(action, lambda: client.writer.put(self._key, data, use_multipart=False))
             return
         self.make_folder()
@@ -201,6 +212,7 @@ class BucketLocation(Location):
             for number, part in enumerate(_parts(chunks, part_size)):
                 reached.extend([time.monotonic()] * (number == len(reached)))
                 yield part
+            before_end()
 
         # obstore sends a part again, but not after S3's RequestTimeout. Then all starts over.
         with self._stamped() as attributes:
@@ -217,18 +229,35 @@ class BucketLocation(Location):
                 advanced_at=reached,
             )
 
-    def _create(self, data: bytes | Bytes) -> None:
-        put = self._client.writer.put
+    def _upload_if_absent(self, chunks: Chunks, size: int) -> None:
+        """An upload in parts takes no condition, so it claims the name just before it ends."""
+        if self._head() is not None:
+            raise self.taken()
+        with Claim(self, self.parent / temporary_name()) as claim:
+
+            def take_claim() -> None:
+                # On another thread, as obstore cannot be called from inside its own upload.
+                list(one_ahead(Claim.take, [claim]))
+
+            self._upload(chunks, size, PARTS_IN_FLIGHT, take_claim)
+            claim.confirm()
+
+    def _create(self, data: bytes | Bytes) -> str:
+        """Returns the new object's stamp."""
+        client = self._client
         try:
             with self._stamped() as attributes:
-                self._client.send(
+                client.send(
                     f"write {self}",
-                    lambda: put(self._key, data, mode="create", attributes=attributes),
+                    lambda: client.writer.put(
+                        self._key, data, mode="create", attributes=attributes
+                    ),
                 )
         except RequestError as error:
             if error.status in (304, 409, 412):
-                raise ConflictError(f"{self} already exists.") from None
+                raise self.taken() from None
             raise
+        return attributes[_STAMP]
 
     @contextlib.contextmanager
     def _stamped(self) -> Iterator[dict[str, str]]:
@@ -243,8 +272,8 @@ class BucketLocation(Location):
 
     def _list(self, action: str, name: str = "") -> Any:
         prefix = f"{self._key}/{name}".strip("/")
-        store = self._client.reader
-        return self._client.send(f"{action} {self}", lambda: store.list_with_delimiter(prefix))
+        client = self._client
+        return client.send(f"{action} {self}", lambda: client.reader.list_with_delimiter(prefix))
 
     def _head(self) -> Any:
         return self._if_present(

@@ -11,9 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from jaxckpt.buffers import MIB, Bytes
-from jaxckpt.errors import ConflictError, StorageError, UnsupportedError
+from jaxckpt.errors import StorageError, UnsupportedError
+from jaxckpt.redaction import redact_text
 from jaxckpt.storage.base import Chunks, Entry, Location, Source, temporary_name
 from jaxckpt.storage.buckets import BucketLocation, locate_in_bucket
+from jaxckpt.storage.claims import rename_if_absent
 from jaxckpt.storage.local import LocalLocation, sync_descriptor
 from jaxckpt.threads import IO_THREADS
 
@@ -62,7 +64,8 @@ def _attempt(action: str, place: Location) -> Iterator[Any]:
         yield tf.io.gfile
     except (tf.errors.OpError, UnicodeError) as error:
         reason = " ".join(str(getattr(error, "message", error)).split())
-        raise StorageError(f"Cannot {action} {place}: {reason}") from error
+        # Not chained: TensorFlow's own message can hold a proxy's password.
+        raise StorageError(f"Cannot {action} {place}: {redact_text(reason)}") from None
 
 
 def _if_absent() -> contextlib.suppress:
@@ -146,13 +149,17 @@ class GfileLocation(Location):
     def publish(self, chunks: Chunks, size: int, *, replace: bool) -> None:
         # Not in place, even on GCS: the look for a rival must come after the slow part.
         temporary = self.parent / temporary_name()
-        try:
-            temporary.write(chunks, size)
-            # gfile cannot create a file only if it is absent, so a rival can slip in after this.
-            if not replace and self._status() is not None:
-                raise ConflictError(f"{self} already exists.")
+
+        def rename() -> None:
             with _attempt("write", self) as gfile:
                 gfile.rename(temporary._path, self._path, overwrite=True)
+
+        try:
+            temporary.write(chunks, size)
+            if replace:
+                rename()
+            else:
+                rename_if_absent(temporary, self, rename)
         except BaseException:
             with contextlib.suppress(StorageError):
                 temporary.delete()
@@ -259,7 +266,7 @@ class GcsLocation(GfileLocation):
 
 
 class MountedGfileLocation(GfileLocation):
-    """gfile moves the bytes. It can neither sync nor see a link, so the system does that."""
+    """gfile moves the bytes. It cannot sync, link or set a mode, so the system does that."""
 
     read_ahead = 0
     reads_at_once = requests_at_once = IO_THREADS
@@ -288,6 +295,11 @@ class MountedGfileLocation(GfileLocation):
                 sync_descriptor(file.fileno())
         except OSError as error:
             raise StorageError(f"Cannot write {self}: {error.strerror}.") from error
+
+    def publish(self, chunks: Chunks, size: int, *, replace: bool) -> None:
+        self._local.publish_with(
+            lambda temporary: (self.parent / temporary.name).write(chunks, size), replace=replace
+        )
 
     def copy_from(self, source: Location, size: int) -> None:
         self._local.copy_from(source, size)

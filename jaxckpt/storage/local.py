@@ -6,12 +6,14 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jaxckpt.buffers import PAGE, Bytes, address
-from jaxckpt.errors import ConflictError, StorageError, UnsupportedError
+from jaxckpt.errors import StorageError, UnsupportedError
 from jaxckpt.storage import direct_io
 from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source, temporary_name
+from jaxckpt.storage.claims import rename_if_absent
+from jaxckpt.storage.permissions import give_permissions, permissions_of
 from jaxckpt.storage.write_race import goes_direct, race_on
 from jaxckpt.threads import run_all, threads_within
 
@@ -131,12 +133,26 @@ class LocalLocation(Location):
         self.sync_folder()
 
     def publish(self, chunks: Chunks, size: int, *, replace: bool) -> None:
+        self.publish_with(lambda temporary: temporary.write(chunks, size), replace=replace)
+
+    def publish_with(self, write: Callable[["LocalLocation"], None], *, replace: bool) -> None:
+        """As `publish`, for a function that writes and syncs the temporary file."""
         temporary = self.parent / temporary_name()
-        try:
-            temporary.write(chunks, size)
+        permissions = permissions_of(self) if replace else None
+
+        def rename() -> None:
             with _attempt("write", self):
-                if replace or not self._link_to(temporary):
-                    os.replace(temporary._path, self._path)
+                os.replace(temporary._path, self._path)
+
+        try:
+            if permissions is not None and permissions.is_private:
+                temporary._create_private()
+            write(temporary)
+            give_permissions(temporary, permissions)
+            if replace:
+                rename()
+            elif not self._link_to(temporary):
+                rename_if_absent(temporary, self, rename)
         finally:
             with contextlib.suppress(StorageError):
                 temporary.delete()
@@ -172,20 +188,26 @@ class LocalLocation(Location):
             finally:
                 os.close(descriptor)
 
+    def _create_private(self) -> None:
+        """Whoever opens a file while it is written can still read it after its mode changes."""
+        with _attempt("write", self):
+            os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
+
     def _link_to(self, source: "LocalLocation") -> bool:
         """Takes this name only if it is free. False if it is free but there are no hard links."""
-        try:
-            os.link(source._path, self._path)
-        except OSError as error:
-            if os.path.lexists(self._path):
-                # Over NFS, a repeated request reports its own success as "exists".
-                with contextlib.suppress(OSError):
-                    if os.path.samefile(source._path, self._path):
-                        return True
-                raise ConflictError(f"{self} already exists.") from None
-            if error.errno not in (*_NOT_OFFERED, errno.EPERM, errno.EMLINK):
-                raise
-            return False
+        with _attempt("write", self):
+            try:
+                os.link(source._path, self._path)
+            except OSError as error:
+                if os.path.lexists(self._path):
+                    # Over NFS, a repeated request reports its own success as "exists".
+                    with contextlib.suppress(OSError):
+                        if os.path.samefile(source._path, self._path):
+                            return True
+                    raise self.taken() from None
+                if error.errno not in (*_NOT_OFFERED, errno.EPERM, errno.EMLINK):
+                    raise
+                return False
         return True
 
     def _write_timed(self, files: Sequence[NewFile], threads: int = 1) -> None:
