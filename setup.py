@@ -7,7 +7,7 @@ HERE = Path(__file__).parent
 
 EXTRAS = {
     "gfile": ["tensorflow>=2.19"],
-    "cloud": ["obstore>=0.12", "botocore"],
+    "cloud": ["obstore>=0.12", "botocore", "google-auth[requests]>=2.22"],
     "tensorboard": ["tensorboardX>=2.6", "protobuf"],
     "wandb": ["wandb>=0.32"],
     "plot": ["matplotlib"],

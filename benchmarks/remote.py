@@ -69,7 +69,7 @@ def report_overhead(work, results):
 
 
 def gfile(places, rounds):
-    locate(f"file://{places.disk}").entries()  # This imports TensorFlow with its devices hidden.
+    run = locate(f"file://{places.disk}/run", "gfile")  # Imports TensorFlow, its devices hidden.
     from tensorflow.io import gfile
 
     def put(name, data):
@@ -88,7 +88,7 @@ def gfile(places, rounds):
 
     _compare(
         "512 MiB through gfile",
-        f"file://{places.disk}/run",
+        run,
         even_state(512 * MIB, 32),
         put,
         get,

@@ -1,12 +1,13 @@
 """Bytes on local files, `tf.io.gfile` and buckets, behind one interface."""
 
-import importlib.util
 import os
 import re
+from importlib.util import find_spec
 from pathlib import PurePosixPath
 from typing import Literal, TypeAlias
 
 from jaxckpt.errors import UnsupportedError
+from jaxckpt.redaction import redact_urls
 from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source
 from jaxckpt.storage.local import LocalLocation
 from jaxckpt.wording import worded
@@ -17,7 +18,7 @@ Path: TypeAlias = str | os.PathLike[str]
 StorageName: TypeAlias = Literal["auto", "local", "gfile", "obstore"]
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_COLLAPSED_SCHEME = re.compile(r"(gs|s3|az):/(?!/)")
+_COLLAPSED_SCHEME = re.compile(r"(gs|s3|az|file):/(?!/)")
 
 
 def locate(path: Path | Location, storage: StorageName = "auto") -> Location:
@@ -47,22 +48,39 @@ def locate(path: Path | Location, storage: StorageName = "auto") -> Location:
 def _split(path: str) -> tuple[str, str]:
     """The scheme, if any, and the rest, which for files is absolute."""
     if not path or "\0" in path:
-        raise ValueError(f"{path!r} is not a path.")
+        raise ValueError(f"{redact_urls(path)!r} is not a path.")
     # pathlib turns gs://bucket into gs:/bucket, which must not become a local folder named "gs:".
     found = _SCHEME.match(path) or _COLLAPSED_SCHEME.match(path)
     scheme, rest = (found[1].lower(), path[found.end() :]) if found else ("", path)
     if scheme not in ("", "file"):
+        _check_holds_no_credentials(path)
         return scheme, rest.rstrip("/")
+    if found and not found[0].endswith("//"):
+        rest = f"/{rest}"
+    elif found and rest.startswith("localhost/"):
+        rest = rest.removeprefix("localhost")
     # Absolute now, so that a later chdir cannot move a run. Not abspath: it is wrong for "link/..".
     rest = os.path.expanduser(rest)
     return scheme, str(PurePosixPath(rest if os.path.isabs(rest) else f"{os.getcwd()}/{rest}"))
 
 
+def _check_holds_no_credentials(path: str) -> None:
+    """No back end would use them, and a path appears in logs, errors and metadata."""
+    redacted = redact_urls(path)
+    if redacted != path:
+        raise ValueError(
+            f"The path {redacted!r} holds credentials. Leave them out, and give them in the "
+            "cloud's environment variables, such as AWS_SECRET_ACCESS_KEY or "
+            "AZURE_STORAGE_SAS_TOKEN."
+        )
+
+
 def _default_storage(scheme: str) -> StorageName:
-    if not scheme:
+    if scheme in ("", "file"):
         return "local"
     if scheme in ("s3", "az"):
         return "obstore"
-    if scheme in ("gs", "file") and importlib.util.find_spec("tensorflow") is None:
-        return "obstore" if scheme == "gs" else "local"
+    # With neither library, obstore's error names the lighter of the two extras.
+    if scheme == "gs" and (find_spec("obstore") or not find_spec("tensorflow")):
+        return "obstore"
     return "gfile"

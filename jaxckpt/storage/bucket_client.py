@@ -6,12 +6,14 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from jaxckpt.errors import CheckpointError, StorageError, UnsupportedError
+from jaxckpt.redaction import REDACTED, redact_urls
 from jaxckpt.storage.bucket_settings import Environment, cloud_environment, settings_for
+from jaxckpt.storage.google_login import NO_LOGIN, UNSIGNED
 from jaxckpt.storage.obstore_runtime import import_obstore
 from jaxckpt.text import printable
 
@@ -29,6 +31,9 @@ _LOG_AFTER_SECS = 30.0
 
 _STATUS = re.compile(r"status code: (\d{3})")
 _WORTH_RETRYING = (408, 429)
+_REFUSED = (401, 403)
+_NO_TOKEN = "Error performing token request"
+"""obstore has no class for the error that it gives when it cannot get Google's token."""
 
 
 def client_for(scheme: str, bucket: str) -> "Client":
@@ -70,7 +75,11 @@ class Client:
         self.has_answered = False
         self._bucket = bucket
         self._settings = settings_for(scheme, environment)
-        self._stores_by_process: dict[int, _Stores] = {}
+        self._secrets = _secrets_in(self._settings.store, environment)
+        self._has_logged_in = False
+        self._is_unsigned = False
+        """Requests go without a login, because the machine turned out to have no identity."""
+        self._connections: dict[tuple[int, bool], _Stores] = {}
         self._stores()
 
     @property
@@ -87,12 +96,14 @@ class Client:
 
     def _stores(self) -> _Stores:
         """A forked child needs its own. It keeps the parent's, which it could not close."""
-        if (stores := self._stores_by_process.get(os.getpid())) is None:
-            stores = self._stores_by_process[os.getpid()] = self._connect()
-        return stores
+        process, is_unsigned = os.getpid(), self._is_unsigned
+        if (process, is_unsigned) not in self._connections:
+            self._connections[process, is_unsigned] = self._connect(is_unsigned)
+        return self._connections[process, is_unsigned]
 
-    def _connect(self) -> _Stores:
+    def _connect(self, is_unsigned: bool) -> _Stores:
         settings, obstore = self._settings, import_obstore()
+        arguments = settings.store | UNSIGNED if is_unsigned else settings.store
         self._vague_error = obstore.exceptions.GenericError
         self._errors = (obstore.exceptions.BaseError, OSError, NotImplementedError)
 
@@ -111,7 +122,7 @@ class Client:
                         "base": 4,
                     },
                 },
-                **settings.store,
+                **arguments,
             )
 
         try:
@@ -119,13 +130,7 @@ class Client:
             # does the retrying. Only obstore can send one part of an upload again.
             return _Stores(make_store(0, read_timeout="30s"), make_store(0), make_store(10_000))
         except (*self._errors, ValueError) as error:
-            if "Unable to decode service account file" in str(error):
-                raise StorageError(
-                    f"Cannot use {self.root}: obstore cannot use these Google credentials. It "
-                    "takes a service account's key, a user's login or the machine's own identity, "
-                    f"and no external_account or impersonation. ({_reason(error)})"
-                ) from error
-            raise StorageError(f"Cannot use {self.root}: {_reason(error)}") from error
+            raise StorageError(f"Cannot use {self.root}: {self._reason(error)}") from None
 
     def send(
         self,
@@ -145,25 +150,61 @@ class Client:
         # Not the shared generator, whose state may be a part of the user's run.
         jitter = random.SystemRandom()
         while True:
+            is_unsigned = self._is_unsigned
             try:
                 result = request()
             except CheckpointError:
                 raise
             except self._errors as error:
+                changes_login = self._changes_login(error, is_unsigned)
+                if changes_login and not is_unsigned:
+                    continue
                 status = _status(error)
                 if pause == FIRST_PAUSE_SECS and self.has_answered and "TimedOut" in str(error):
                     started = time.monotonic()  # Or one time-out would use up all the patience.
                 left = max([started, *advanced_at[-1:]]) + patience - time.monotonic()
-                if left <= 0 or not again() or not self._may_pass(error, status):
-                    raise RequestError(f"Cannot {action}: {_reason(error)}", status) from error
+                if changes_login:
+                    may_pass = time.monotonic() - started < FIRST_PATIENCE_SECS
+                else:
+                    may_pass = self._may_pass(error, status)
+                if left <= 0 or not again() or not may_pass:
+                    # Not chained: obstore's error holds the signed URL and the whole reply.
+                    reason = self._reason(error, is_unsigned)
+                    raise RequestError(f"Cannot {action}: {reason}", status) from None
                 if patience - left > _LOG_AFTER_SECS and not has_logged:
                     has_logged = True
-                    logger.warning("Still trying to %s: %s", action, _reason(error))
+                    logger.warning("Still trying to %s: %s", action, self._reason(error))
                 time.sleep(min(left, pause * jitter.uniform(0.5, 1)))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECS)
             else:
                 self.has_answered = True
+                self._has_logged_in |= not is_unsigned
                 return result
+
+    def _changes_login(self, error: Exception, was_unsigned: bool) -> bool:
+        """With no login set up, takes turns between the machine's identity and none at all.
+
+        A machine without an identity can still read a public bucket, as with TensorFlow. One that
+        has just started may give its identity at a later try.
+        """
+        if not self._settings.lacks_login or self._has_logged_in:
+            return False
+        if was_unsigned and _status(error) in _REFUSED:
+            self._is_unsigned = False
+            return True
+        if not was_unsigned and _NO_TOKEN in str(error):
+            self._is_unsigned = True
+            return True
+        return False
+
+    def _reason(self, error: Exception, was_unsigned: bool = False) -> str:
+        reason = _summary(error)
+        for secret in self._secrets:
+            reason = reason.replace(secret, REDACTED)
+        has_no_login = was_unsigned or "skip_signature" in self._settings.store
+        if has_no_login and _status(error) in _REFUSED:
+            reason += f" {NO_LOGIN}"
+        return redact_urls(reason)
 
     def _may_pass(self, error: Exception, status: int | None) -> bool:
         if status is None:
@@ -180,7 +221,20 @@ def _status(error: Exception) -> int | None:
     return int(found[-1]) if found else None
 
 
-def _reason(error: Exception) -> str:
+def _secrets_in(*settings: Mapping[str, Any]) -> list[str]:
+    """The keys and tokens, which a server's reply may repeat.
+
+    A short value is a placeholder, and hiding it would garble the words that hold it.
+    """
+    return [
+        value
+        for each in settings
+        for name, value in each.items()
+        if name.lower().endswith(("_key", "_token")) and len(value) >= 8
+    ]
+
+
+def _summary(error: Exception) -> str:
     """One line. The body of a reply can repeat the request's keys and signature, so not that."""
     text, _, details = str(error).partition("\n\nDebug source:")
     summary = text.partition("\n")[0].partition(": <")[0]

@@ -1,5 +1,6 @@
 """Turns the usual environment variables of each cloud into the settings of an obstore store."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -8,10 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from jaxckpt.errors import StorageError, UnsupportedError
+from jaxckpt.redaction import REDACTED
+from jaxckpt.storage.google_login import UNSIGNED, login_arguments
 
 Environment: TypeAlias = Mapping[str, str]
 
-_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_")
+_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_CONFIG", "NO_GCE_CHECK", "CURL_CA_BUNDLE")
 _ADDRESS = re.compile(r"https?://(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:\d{1,5})?(/[\w./%~-]*)?", re.ASCII)
 _AWS_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 # With any of these, obstore finds its own credentials and needs no profile.
@@ -30,6 +33,8 @@ class Settings(NamedTuple):
     store_class: str
     store: dict[str, Any]
     client: dict[str, Any]
+    lacks_login: bool = False
+    """No Google login is set up. The machine may have an identity, or the bucket be public."""
 
 
 def cloud_environment() -> dict[str, str]:
@@ -41,18 +46,25 @@ def cloud_environment() -> dict[str, str]:
 
 
 def settings_for(scheme: str, environment: Environment) -> Settings:
-    kind, store, client = {"s3": _s3, "gs": _gcs, "az": _azure}[scheme](environment)
+    kind, store, client, lacks_login = {"s3": _s3, "gs": _gcs, "az": _azure}[scheme](environment)
     store = {name: value for name, value in store.items() if value is not None}
     for name in {"endpoint", "aws_endpoint_url_s3", "base_url"} & store.keys():
         if not _ADDRESS.fullmatch(store[name]):
             raise StorageError(
                 f"The endpoint for {scheme}:// must look like https://host:port, "
-                f"not {store[name]!r}."
+                f"not {_without_credentials(store[name])!r}. Credentials have variables "
+                "of their own."
             )
         store[name] = store[name].rstrip("/")
         if store[name].startswith("http://"):
             client["allow_http"] = True
-    return Settings(kind, store, client)
+    return Settings(kind, store, client, lacks_login)
+
+
+def _without_credentials(endpoint: str) -> str:
+    """The endpoint is malformed, so it may be no URL that `redact_urls` would know."""
+    endpoint = re.sub(r"^(\w+://)?.*@", rf"\1{REDACTED}@", endpoint, flags=re.DOTALL)
+    return re.sub(r"([?#;]).+", rf"\1{REDACTED}", endpoint, flags=re.DOTALL)
 
 
 def _first(environment: Environment, *names: str) -> str | None:
@@ -127,7 +139,8 @@ def _aws_profile() -> tuple[dict[str, Any], Callable[[], dict[str, Any]]]:
     try:
         return session.get_scoped_config(), current_keys
     except botocore.exceptions.BotoCoreError as error:
-        raise StorageError(f"Cannot use the AWS profile: {error}") from error
+        # Not chained: a parser's error quotes the line, which may hold a key.
+        raise StorageError(f"Cannot use the AWS profile: {error}") from None
 
 
 def _no_aws_credentials() -> StorageError:
@@ -138,7 +151,15 @@ def _no_aws_credentials() -> StorageError:
 
 
 def _gcs(environment: Environment) -> Settings:
-    return Settings("GCSStore", {"base_url": environment.get("GOOGLE_BASE_URL")}, {})
+    login = login_arguments(environment)
+    store: dict[str, Any] = {"base_url": environment.get("GOOGLE_BASE_URL"), **(login or {})}
+    if login is None and environment.get("NO_GCE_CHECK", "").lower() == "true":
+        store |= UNSIGNED  # The variable forbids asking the machine for its identity.
+    client = {}
+    # TensorFlow's client trusts these certificates, as is needed behind some proxies.
+    with contextlib.suppress(KeyError, OSError):
+        client["root_certificate"] = Path(environment["CURL_CA_BUNDLE"]).read_bytes()
+    return Settings("GCSStore", store, client, lacks_login=login is None)
 
 
 def _azure(environment: Environment) -> Settings:

@@ -137,11 +137,9 @@ def test_a_damaged_newest_step_falls_back_and_the_run_goes_on(tmp_path):
     assert latest(tmp_path) == (3, 1)
 
 
-@pytest.mark.slow
-def test_paths_may_be_those_of_gfile(tmp_path):
-    pytest.importorskip("tensorflow")
+def test_paths_may_be_file_urls(tmp_path):
     save(f"file://{tmp_path}", 2, value=7)
-    assert stylegan2.get_latest_checkpoint(f"file://{tmp_path}").startswith("file://")
+    assert stylegan2.get_latest_checkpoint(f"file://{tmp_path}") == f"{tmp_path}/step_00000002"
     assert latest(f"file://{tmp_path}") == (2, 7)
 
 

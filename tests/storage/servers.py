@@ -58,7 +58,7 @@ class Server:
                 "AZURE_STORAGE_ACCOUNT_KEY": AZURE_KEY,
             },
         }[scheme]
-        variables["AWS_EC2_METADATA_DISABLED"] = "true"
+        variables["AWS_EC2_METADATA_DISABLED"] = variables["NO_GCE_CHECK"] = "true"
         variables["AWS_CONFIG_FILE"] = variables["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
         for name, value in variables.items():
             monkeypatch.setenv(name, value)

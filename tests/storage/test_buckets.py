@@ -257,7 +257,7 @@ def test_the_top_of_a_bucket_is_a_folder(bucket):
     assert locate(f"{bucket}//./file").read_bytes() == b"content"
 
 
-@pytest.mark.parametrize("path", ["s3://", "s3:///run", "s3://a b/run", "s3://key:secret@b/run"])
+@pytest.mark.parametrize("path", ["s3://", "s3:///run", "s3://a b/run", "s3://me@b/run"])
 def test_a_path_needs_a_bucket(moto, monkeypatch, path):
     moto.use(monkeypatch, "s3")
     with pytest.raises(ValueError, match="name of a bucket"):

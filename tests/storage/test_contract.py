@@ -36,7 +36,7 @@ def folder(request, tmp_path, monkeypatch):
     if request.param == "local":
         place = locate(tmp_path)
     elif request.param == "gfile":
-        place = locate(f"file://{tmp_path}")
+        place = locate(f"file://{tmp_path}", "gfile")
         assert isinstance(place, MountedGfileLocation)
     elif (
         request.param == "gfile-alone"
@@ -55,6 +55,10 @@ def folder(request, tmp_path, monkeypatch):
     place = place / "runs" / "a"
     place.make_folder()
     return place
+
+
+def storage_of(folder):
+    return "gfile" if isinstance(folder, GfileLocation) else "auto"
 
 
 def noise(size, seed=0):
@@ -188,8 +192,7 @@ def test_names_are_taken_literally(folder, name):
     assert (file.name, file.parent.name, str(file.parent.parent)) == (name, name, str(folder))
     assert folder.entries() == [Entry(name, True)]
     assert file.parent.entries() == [Entry(name, False)]
-    storage = "obstore" if str(file).startswith("gs://") else "auto"
-    assert locate(str(file), storage).read_bytes() == b"content"
+    assert locate(str(file), storage_of(folder)).read_bytes() == b"content"
     file.delete()
     assert file.size() is None
 
@@ -207,10 +210,12 @@ def test_publishing_takes_a_name_only_if_it_is_free(folder):
 
 
 def test_one_of_several_rivals_gets_the_name(folder, request):
-    if isinstance(folder, GfileLocation):
-        pytest.skip("gfile cannot create a file only if it is absent.")
     if "moto" in request.node.name:
         pytest.skip("moto checks the condition and writes in two steps.")
+    check_that_one_rival_gets_the_name(folder)
+
+
+def check_that_one_rival_gets_the_name(folder):
     start = threading.Barrier(4)
 
     def claim(rival):
@@ -223,6 +228,7 @@ def test_one_of_several_rivals_gets_the_name(folder, request):
 
     winners = [each for each in run_all(claim, [b"a", b"b", b"c", b"d"], threads=4) if each]
     assert winners == [(folder / "manifest.json").read_bytes()]
+    assert folder.entries() == [Entry("manifest.json", False)]
 
 
 @pytest.mark.parametrize("size", [100, 9 * MIB])
@@ -252,7 +258,7 @@ def test_a_folder_is_removed_only_when_empty(folder):
 
 
 def test_a_run_saves_prunes_rewinds_and_resumes(folder):
-    storage = "obstore" if str(folder).startswith("gs://") else "auto"
+    storage = storage_of(folder)
     run = folder if type(folder) is GfileLocation else str(folder)
     with Checkpointer(run, keep=Keep(last=2), storage=storage) as ckpt:
         assert ckpt.resume(state_of(0))[1] == 0

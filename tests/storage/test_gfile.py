@@ -19,6 +19,22 @@ def test_the_parent_stops_at_the_top(path, parent):
     assert str(gfile.GfileLocation(path).parent) == parent
 
 
+@pytest.mark.parametrize("start", ["file://", "file://localhost", "file:", "FILE://"])
+def test_a_file_url_is_local(tmp_path, start):
+    place = locate(f"{start}{tmp_path}/a b")
+    assert type(place) is LocalLocation and place.local_path == f"{tmp_path}/a b"
+
+
+def test_gs_goes_through_gfile_only_without_obstore(monkeypatch, moto):
+    moto.use(monkeypatch, "gs")
+    monkeypatch.setattr(gfile, "locate_with_gfile", lambda scheme, rest: "through gfile")
+    assert isinstance(locate("gs://bucket/run"), buckets.BucketLocation)
+    assert locate("gs://bucket/run", "gfile") == "through gfile"
+    if importlib.util.find_spec("tensorflow"):
+        monkeypatch.setitem(sys.modules, "obstore", None)
+        assert locate("gs://bucket/run") == "through gfile"
+
+
 def test_without_tensorflow_other_back_ends_serve(monkeypatch, tmp_path, moto):
     moto.use(monkeypatch, "gs")
     monkeypatch.setitem(sys.modules, "tensorflow", None)
@@ -53,15 +69,15 @@ class TestOnTensorFlow:
 
     def test_its_errors_become_storage_errors(self, tmp_path):
         with pytest.raises(StorageError, match="missing/file"):
-            locate(f"file://{tmp_path}/missing/file").write([b"x"], 1)
+            locate(f"file://{tmp_path}/missing/file", "gfile").write([b"x"], 1)
 
     def test_links_are_seen_and_only_they_are_deleted(self, tmp_path):
         (tmp_path / "deep" / "target").mkdir(parents=True)
         (tmp_path / "link").symlink_to(tmp_path / "deep" / "target")
-        assert Entry("link", True, True) in locate(f"file://{tmp_path}").entries()
-        put(locate(f"file://{tmp_path}/link/../file"))
+        assert Entry("link", True, True) in locate(f"file://{tmp_path}", "gfile").entries()
+        put(locate(f"file://{tmp_path}/link/../file", "gfile"))
         assert (tmp_path / "deep" / "file").read_bytes() == b"content"
-        locate(f"file://{tmp_path}/link").delete()
+        locate(f"file://{tmp_path}/link", "gfile").delete()
         assert os.listdir(tmp_path) == ["deep"] and (tmp_path / "deep" / "target").is_dir()
 
     def test_a_mounted_file_is_synced_before_it_appears(self, tmp_path, monkeypatch):
@@ -71,7 +87,7 @@ class TestOnTensorFlow:
             synced.append((os.fstat(descriptor).st_ino, (tmp_path / "file").exists()))
 
         monkeypatch.setattr(os, "fsync", record)
-        locate(f"file://{tmp_path}/file").publish_bytes(b"x", replace=False)
+        locate(f"file://{tmp_path}/file", "gfile").publish_bytes(b"x", replace=False)
         assert synced == [
             ((tmp_path / "file").stat().st_ino, False),
             (tmp_path.stat().st_ino, True),

@@ -18,6 +18,7 @@ from tests.cluster.pod import run_pod
 from tests.guarantees import test_reuse as reuse
 from tests.guarantees.runs import newest, save_steps, state_of, version_of
 from tests.storage import test_contract as contract
+from tests.storage import test_two_writers as rivals
 from tests.storage.gcs_namespace import run_with_gcs
 
 pytestmark = pytest.mark.slow
@@ -25,11 +26,15 @@ pytestmark = pytest.mark.slow
 MIB = 1 << 20
 
 NOT_FOR_GFILE = {
+    # These have counterparts below.
     "test_one_of_several_rivals_gets_the_name",
-    # These two open gs:// with obstore, so they have counterparts below.
     "test_names_are_taken_literally",
     "test_a_run_saves_prunes_rewinds_and_resumes",
 }
+
+
+def on_gfile(path):
+    return locate(f"gs://{path}", "gfile")
 
 
 def files_in(mock, bucket):
@@ -56,17 +61,22 @@ def the_contract(mock):
         for name in sorted(set(tests) - NOT_FOR_GFILE):
             for case in cases_of(getattr(contract, name)):
                 print(name, case, f"{mock.objects_only=}", flush=True)
-                folder = locate(f"gs://{mock.new_bucket()}/runs/a")
+                folder = on_gfile(f"{mock.new_bucket()}/runs/a")
                 folder.make_folder()
                 getattr(contract, name)(folder, **case)
         names_are_taken_literally(mock)
         the_root_is_a_folder(mock)
+    mock.page_size = 1000
+    for _ in range(2):
+        contract.check_that_one_rival_gets_the_name(on_gfile(f"{mock.new_bucket()}/a"))
+        for name in ("model", "model.safetensors"):
+            rivals.check_that_one_save_returns(f"gs://{mock.new_bucket()}/{name}", storage="gfile")
 
 
 def names_are_taken_literally(mock):
     for case in cases_of(contract.test_names_are_taken_literally):
         bucket, name = mock.new_bucket(), case["name"]
-        file = contract.put(locate(f"gs://{bucket}/{name}/{name}"))
+        file = contract.put(on_gfile(f"{bucket}/{name}/{name}"))
         assert files_in(mock, bucket) == {f"{name}/{name}": b"content"}
         assert [entry[:2] for entry in file.parent.parent.entries()] == [(name, True)]
         assert [entry[:2] for entry in file.parent.entries()] == [(name, False)]
@@ -77,7 +87,7 @@ def names_are_taken_literally(mock):
 
 def the_root_is_a_folder(mock):
     bucket = mock.new_bucket()
-    root = locate(f"gs://{bucket}")
+    root = on_gfile(bucket)
     root.make_folder()
     root.remove_folder()
     assert (root.entries(), root.size()) == ([], None)
@@ -106,7 +116,7 @@ def runs(mock):
 
 def a_whole_run(mock, prefix):
     bucket = mock.new_bucket()
-    run = f"gs://{bucket}/{prefix}"
+    run = on_gfile(f"{bucket}/{prefix}")
     mock.reset_counts()
     with Checkpointer(run, keep=Keep(last=3)) as ckpt:
         assert ckpt.resume(state_of(0))[1] == 0
@@ -129,8 +139,8 @@ def a_whole_run(mock, prefix):
         ckpt.save(4, state_of(4))
     assert newest(run) == (4, 4)
 
-    jaxckpt.save(f"{run}model.safetensors", state_of(5))
-    assert version_of(jaxckpt.load(f"{run}model.safetensors")) == 5
+    jaxckpt.save(run / "model.safetensors", state_of(5))
+    assert version_of(jaxckpt.load(run / "model.safetensors")) == 5
     assert not [name for name in files_in(mock, bucket) if name.endswith(".tmp")]
     if prefix:
         assert "bucket" not in {request.kind for request in mock.requests}
@@ -138,7 +148,7 @@ def a_whole_run(mock, prefix):
 
 def what_stays_the_same_is_copied_by_the_service(mock):
     for mock.hook, uploads in (None, 1), (failing(403, "copy"), 2):
-        run = f"gs://{mock.new_bucket()}/run"
+        run = on_gfile(f"{mock.new_bucket()}/run")
         reuse.train(run, range(1, 5))
         mock.reset_counts()
         reuse.train(run, range(5, 6))
@@ -151,28 +161,28 @@ def what_stays_the_same_is_copied_by_the_service(mock):
 def assert_cannot_resume(run):
     for read_only in (False, True):  # Read-only, so that a failed write cannot be what tells.
         with (
-            pytest.raises(StorageError, match=run.split("/")[2]),
+            pytest.raises(StorageError, match=str(run).split("/")[2]),
             Checkpointer(run, read_only=read_only) as ckpt,
         ):
             ckpt.resume(state_of(0))
 
 
 def a_missing_bucket_is_no_new_run(prefix):
-    assert_cannot_resume(f"gs://no-such-bucket/{prefix}")
+    assert_cannot_resume(on_gfile(f"no-such-bucket/{prefix}"))
 
 
 def an_outage_is_no_new_run(mock, prefix):
     saved = mock.new_bucket()
-    save_steps(f"gs://{saved}/{prefix}", [1])
+    save_steps(on_gfile(f"{saved}/{prefix}"), [1])
     everything = ("bucket", "list", "stat", "download")
     for status, kinds in itertools.product((503, 403), (everything, ["list"], ["download"])):
         bucket = mock.new_bucket()  # One of which the client remembers nothing.
         mock.buckets[bucket].update(mock.buckets[saved])
         mock.hook = failing(status, *kinds)
-        assert_cannot_resume(f"gs://{bucket}/{prefix}")
+        assert_cannot_resume(on_gfile(f"{bucket}/{prefix}"))
         mock.hook = None
         assert mock.contents(bucket) == mock.contents(saved)
-        assert newest(f"gs://{bucket}/{prefix}") == (1, 1)
+        assert newest(on_gfile(f"{bucket}/{prefix}")) == (1, 1)
 
 
 def a_failed_upload_commits_no_step(mock):
@@ -183,7 +193,7 @@ def a_failed_upload_commits_no_step(mock):
         failing(503, "rewrite", name="manifest"),
     ):
         bucket = mock.new_bucket()
-        run = save_steps(f"gs://{bucket}/run", [1])
+        run = save_steps(on_gfile(f"{bucket}/run"), [1])
         before = mock.contents(bucket)
         mock.hook = hook
         with pytest.raises(StorageError, match="step_00000002") as failure:
@@ -206,7 +216,7 @@ def a_brief_failure_is_tried_again(mock):
             return 503
 
     mock.hook = fail_once
-    assert newest(save_steps(f"gs://{mock.new_bucket()}/run", [1, 2], Keep(last=1))) == (2, 2)
+    assert newest(save_steps(on_gfile(f"{mock.new_bucket()}/run"), [1, 2], Keep(last=1))) == (2, 2)
     assert seen >= {"create", "upload", "rewrite", "delete", "list", "stat", "download"}
     mock.hook = None
 
@@ -216,7 +226,7 @@ def a_write_that_is_given_up_sends_nothing(mock):
         yield b"half"
         raise KeyboardInterrupt
 
-    file = locate(f"gs://{mock.new_bucket()}/file")
+    file = on_gfile(f"{mock.new_bucket()}/file")
     mock.reset_counts()
     with pytest.raises(KeyboardInterrupt):
         file.write(chunks(), 8)
@@ -232,7 +242,7 @@ def a_large_restore(mock):
     """Its files are larger than the client's buffer."""
     bucket = mock.new_bucket()
     state = {f"w{index}": np.arange(index, index + 40 * MIB // 4, dtype="u4") for index in range(8)}
-    jaxckpt.save(f"gs://{bucket}/model", state)
+    jaxckpt.save(on_gfile(f"{bucket}/model"), state)
     large = {name for name, data in mock.contents(bucket).items() if len(data) > MIB}
     assert len(large) > 1
     together = threading.Event()
@@ -245,13 +255,13 @@ def a_large_restore(mock):
 
     mock.reset_counts()
     mock.hook = wait_for_another
-    restored = jaxckpt.load(f"gs://{bucket}/model")
+    restored = jaxckpt.load(on_gfile(f"{bucket}/model"))
     assert all(np.array_equal(restored[name], array) for name, array in state.items())
     found = f"{mock.served_bytes / MIB:.0f} MiB, from {mock.most_downloads} objects at once"
     assert mock.served_bytes < 1.2 * 320 * MIB and mock.most_downloads > 1, found
     mock.hook = lambda request: None
     mock.reset_counts()
-    assert np.array_equal(jaxckpt.load(f"gs://{bucket}/model", only="w3"), state["w3"])
+    assert np.array_equal(jaxckpt.load(on_gfile(f"{bucket}/model"), only="w3"), state["w3"])
     assert mock.served_bytes < 1.2 * 40 * MIB
 
 
@@ -270,9 +280,9 @@ def save_and_restore_shards(host, run, gather):
     def spread(array):
         return {"w": jax.make_array_from_callback(array.shape, sharding, array.__getitem__)}
 
-    with Checkpointer(run, gather=gather, timeout_secs=60) as ckpt:
+    with Checkpointer(run, gather=gather, timeout_secs=60, storage="gfile") as ckpt:
         ckpt.save(1, spread(values))
-    with Checkpointer(run, timeout_secs=60) as ckpt:
+    with Checkpointer(run, timeout_secs=60, storage="gfile") as ckpt:
         state, step = ckpt.resume(spread(np.zeros_like(values)))
     assert step == 1 and state["w"].sharding == sharding
     for shard in state["w"].addressable_shards:
