@@ -8,11 +8,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import xxhash
 
 import jaxckpt
 from jaxckpt.buffers import MIB, allocate, as_bytes
 from jaxckpt.storage.local import sync_tree
 from jaxckpt.storage.write_race import WriteRace, goes_direct
+from jaxckpt.threads import CORES
 
 JAXCKPT = "jaxckpt"
 ORBAX = "Orbax"
@@ -264,6 +266,35 @@ class BareDirectLoop(BareLoop):
 
     def writes_directly(self, size):
         return True
+
+
+class CheckedLoop(BareLoop):
+    """The work of a `Checkpointer` on each byte, with no format and no commit.
+
+    It copies the state into a buffer that it reuses. Then it hashes each chunk, takes its minimum
+    and maximum to find NaN and infinity, and writes it. Its restore checks nothing.
+    """
+
+    name = "bare loop with copy, hash and scan"
+    chunk = MIB  # The fastest size, as a chunk then stays in the cache.
+
+    def save(self, state):
+        self.prepare(state)
+        leaves = [as_bytes(np.asarray(leaf)) for leaf in jax.tree.leaves(state)]
+        copies = np.split(self.data, np.cumsum([leaf.size for leaf in leaves[:-1]]))
+        with ThreadPoolExecutor(min(CORES, self.threads)) as pool:
+            list(pool.map(np.copyto, copies, leaves))
+
+        def write(descriptor, part):
+            for start in range(0, part.size, self.chunk):
+                chunk = part[start : start + self.chunk]
+                xxhash.xxh3_128().update(chunk)
+                values = chunk.view(np.float32)
+                assert np.isfinite([values.min(), values.max()]).all()
+                os.write(descriptor, chunk)
+            os.fsync(descriptor)
+
+        self.in_threads(write, self.data, os.O_WRONLY | os.O_CREAT)
 
 
 OURS = [Jaxckpt, JaxckptFunctions]

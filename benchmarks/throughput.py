@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from benchmarks.measuring import GIB, MIB, even_state, race, random_state, report, report_times
-from benchmarks.peers import JAXCKPT, LIMITS, ORBAX, OTHERS, OURS
+from benchmarks.peers import JAXCKPT, LIMITS, ORBAX, OTHERS, OURS, CheckedLoop
 
 BOTH = ("save", "restore")
 
@@ -53,8 +53,11 @@ def disk(places, rounds):
 
 def ram(places, rounds):
     work = "1 GiB in 64 arrays, RAM disk"
-    results = race([*OURS, *OTHERS, LIMITS[0]], places.ram, even_state(GIB, 64), rounds)
+    peers = [*OURS, *OTHERS, LIMITS[0], CheckedLoop]
+    results = race(peers, places.ram, even_state(GIB, 64), rounds)
     report_times(work, results)
+    ratio = results["save"][JAXCKPT] / results["save"][CheckedLoop.name]
+    report(work, "save: time over a bare loop that copies, hashes and scans", ratio, "<=", 1.15)
     _against_orbax(work, results, (4, 3))
     _against_the_best(work, results, 1.2, but=ORBAX)
 

@@ -19,7 +19,7 @@ from jaxckpt.arrays.streaming import BATCH_SIZE, Content, Progress, bytes_in_ord
 from jaxckpt.buffers import DEVICE_ALIGNMENT, PAGE, Bytes, allocate
 from jaxckpt.errors import CorruptError
 from jaxckpt.format.checksums import LARGEST_BLOCK, checksum, checksums_in, hashed
-from jaxckpt.format.scanning import Scan
+from jaxckpt.format.scanning import Scan, in_pieces
 from jaxckpt.storage import Location
 
 LARGEST_HEADER = 100_000_000
@@ -135,12 +135,13 @@ class FilledFile(NamedTuple):
     ) -> Generator[Bytes, None, None]:
         """Yields all that follows the header, and meanwhile fills `checksums` and `scan`."""
         runs = bytes_in_order(self.contents, batch_size)
+        if scan:
+            scan.restart()
+            runs = in_pieces(runs)
         if checksums is not None:
             checksums.clear()
             chunks = [(tensor.size, tensor.block) for tensor in self.layout.tensors]
             runs = hashed(runs, chunks, checksums)
-        if scan:
-            scan.restart()
         with contextlib.closing(runs):
             for number, run in runs:
                 if scan:

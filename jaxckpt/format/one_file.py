@@ -15,6 +15,7 @@ from jaxckpt.format.index import WrittenFile
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.padding import with_zeroed_padding
 from jaxckpt.format.removal import abandoned, delete_payload
+from jaxckpt.format.scanning import in_pieces
 from jaxckpt.health import NonFinite
 from jaxckpt.storage import Location, Source
 from jaxckpt.storage.base import TEMPORARY_NAME
@@ -151,5 +152,5 @@ def _hashed_runs(
     file: FilledFile, share: slice, found: list[list[str]]
 ) -> Generator[tuple[int, Bytes], None, None]:
     contents, tensors = file.contents[share], file.layout.tensors[share]
-    runs = with_zeroed_padding(bytes_in_order(contents), contents)
+    runs = in_pieces(with_zeroed_padding(bytes_in_order(contents), contents))
     return hashed(runs, [(tensor.size, tensor.block) for tensor in tensors], found)
