@@ -11,7 +11,7 @@ from jaxckpt.format.checksums import checksum
 from jaxckpt.format.values import count, expect
 from jaxckpt.health import NonFinite, StepSummary
 from jaxckpt.limits import MAX_LEAVES, MAX_MANIFEST_BYTES
-from jaxckpt.policy import BestRule, Lasting
+from jaxckpt.policy import BestRule
 from jaxckpt.storage import Location
 
 VERSION = 3
@@ -34,7 +34,6 @@ class Manifest:
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     best: BestRule | None = None
-    lasting: tuple[Lasting, ...] = ()
     rules: keep_rules.RunRules = keep_rules.NO_RULES
     """Which steps the run keeps."""
     nonfinite: Mapping[str, NonFinite] | None = None
@@ -76,7 +75,7 @@ def read_manifest(folder: Location, *, with_contents: bool = True) -> Manifest:
 
 def has_token(folder: Location, token: str) -> bool:
     """Whether the manifest says that it is of that attempt. It may still be damaged."""
-    start = (folder / names.MANIFEST).read_bytes(MAX_MANIFEST_BYTES)[:200]
+    start = (folder / names.MANIFEST).read_start(200)
     return f'"token":"{token}"'.encode() in start
 
 

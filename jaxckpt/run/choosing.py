@@ -1,7 +1,6 @@
 """Which checkpoint a path and a step mean."""
 
 import contextlib
-import logging
 import re
 import shlex
 from typing import Literal, NamedTuple, TypeAlias
@@ -17,11 +16,9 @@ from jaxckpt.errors import (
 from jaxckpt.format import names
 from jaxckpt.format.manifest import read_manifest
 from jaxckpt.policy import best_first
-from jaxckpt.run import listing
+from jaxckpt.run import leftovers, listing
 from jaxckpt.storage import Location
 from jaxckpt.wording import worded
-
-logger = logging.getLogger("jaxckpt")
 
 Step: TypeAlias = int | Literal["best"] | None
 
@@ -151,11 +148,7 @@ def _refuse_to_start_over(run: Location) -> None:
             )
         )
     refuse_other_tools_run(run)
-    if unfinished := list(listing.step_entries(run)):
-        logger.warning(
-            "Starting from step 0: no step in %s has a %s. What is left of steps %s is deleted "
-            "at the first save.", run, names.MANIFEST, unfinished[-10:],
-        )  # fmt: skip
+    leftovers.refuse_if_manifests_are_missing(run)
 
 
 def own_steps(run: Location) -> list[int]:
@@ -163,6 +156,7 @@ def own_steps(run: Location) -> list[int]:
     steps = listing.committed_steps(run)
     if not steps:
         refuse_other_tools_run(run)
+        leftovers.refuse_if_manifests_are_missing(run)
     return steps
 
 
