@@ -15,7 +15,6 @@ from jaxckpt.errors import (
 )
 from jaxckpt.format import names
 from jaxckpt.format.manifest import read_manifest
-from jaxckpt.policy import best_first
 from jaxckpt.run import leftovers, listing
 from jaxckpt.storage import Location
 from jaxckpt.wording import worded
@@ -205,8 +204,8 @@ def _best_step(run: Location) -> int:
         by_number = "Give the step's number instead."
         advice = worded("A run records one with Keep(metric=...).", cli=by_number, runner=by_number)
         raise NotFoundError(f'{run} has no rule for "best". {advice}{hint}')
-    saved = [each.summary(step) for step, each in manifests.items()]
-    if not (ranked := best_first(rule, saved)):
+    ranked = listing.ranked_by(rule, manifests)
+    if not ranked:
         raise NotFoundError(
             f"No step in {run} has a value for {rule.metric!r}, so none is best.{hint}"
         )
