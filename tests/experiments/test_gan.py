@@ -35,9 +35,9 @@ def test_a_killed_and_preempted_gan_ends_with_the_bits_of_an_uninterrupted_one(
     assert jobs.newest_step(stopped) == int(re.findall(r"step (\d+)/", output)[-1])
 
     last = jobs.newest_step(stopped) + 20
-    # Through gfile this time, which must find the same run.
-    through_gfile = [*flags, f"--checkpoint_dir={stopped.as_uri()}", f"--max_steps={last}"]
-    assert "resumed from step" in jobs.run(GAN, through_gfile, env)
+    # As a URL this time, which must find the same run.
+    as_url = [*flags, f"--checkpoint_dir={stopped.as_uri()}", f"--max_steps={last}"]
+    assert "resumed from step" in jobs.run(GAN, as_url, env)
     jobs.run(GAN, [*flags, f"--checkpoint_dir={straight}", f"--max_steps={last}"], env)
     jobs.assert_same_state(stopped, straight)
 
