@@ -88,6 +88,10 @@ class Assembly:
         values = held[None]
         if target.copies:
             values = np.repeat(values[None], target.copies, axis=0)
+        return self._unsharded(values)
+
+    def _unsharded(self, values: Array) -> Any:
+        target = self._target
         if target.kind == "jax":
             return self._put(values, target.device)
         if target.kind == "torch":

@@ -1,8 +1,8 @@
 """Tells whether copies of an array are equal, from digests that are made where the copies lie."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,36 +10,66 @@ import xxhash
 from jax.sharding import PartitionSpec
 
 from jaxckpt import jax_versions
-from jaxckpt.arrays.boxes import Box
-from jaxckpt.arrays.streaming import bytes_in_order
+from jaxckpt.arrays.boxes import Box, whole
+from jaxckpt.arrays.kinds import describe, torch_to_numpy
+from jaxckpt.arrays.lazy import LazyArray, Request
+from jaxckpt.arrays.streaming import Content, bytes_in_order
 from jaxckpt.buffers import Array
 from jaxckpt.devices import programs, shardings
 from jaxckpt.devices.transfers import REFUSALS, alias, lies_as_in_numpy, warn_once
-from jaxckpt.threads import run_all
+from jaxckpt.threads import CORES, run_all
+
+_WORTH_A_THREAD = 256 << 10
 
 
-def shard_digests(arrays: Sequence[jax.Array]) -> list[dict[Box, str]]:
-    """For each array, a digest of each shard on this host. All hosts call this together."""
-    shards = [shardings.local_shards(array) for array in arrays]
-    found = _digests(arrays, [list(each.values()) for each in shards], by_rows=False)
-    return [
-        {box: rows[0] for box, rows in zip(boxes, each, strict=True)}
-        for boxes, each in zip(shards, found, strict=True)
-    ]
+class Replica(NamedTuple):
+    """One copy of an array, or of one of its shards."""
+
+    position: int
+    """The number of its row along `pmap`'s axis, or of its shard in C order."""
+    digest: str
 
 
-def rows_differ(arrays: Sequence[Any]) -> list[bool]:
-    """For each JAX or NumPy array, whether this host's rows along `pmap`'s axis differ."""
-    shards = [
-        shardings.local_shards(each) if isinstance(each, jax.Array) else {(): each}
-        for each in arrays
-    ]
+def by_device(arrays: Sequence[jax.Array]) -> list[list[Replica]]:
+    """For each array, digests what each local device holds. All hosts call this together."""
+    shards = [shardings.shard_on_each_device(array) for array in arrays]
+    replicas = []
+    for array, found in zip(arrays, _digests(arrays, shards, by_rows=False), strict=True):
+        numbers = shardings.local_shard_numbers(array.sharding, array.shape)
+        replicas.append([Replica(n, rows[0]) for n, rows in zip(numbers, found, strict=True)])
+    return replicas
+
+
+def by_row(arrays: Sequence[Any]) -> list[list[Replica]]:
+    """For each JAX, NumPy or PyTorch array, digests this host's rows along `pmap`'s axis."""
+    shards = [_shards_of(array) for array in arrays]
     found = _digests(arrays, [list(each.values()) for each in shards], by_rows=True)
-    distinct = [
-        {(box[1:], row) for box, rows in zip(boxes, each, strict=True) for row in rows}
-        for boxes, each in zip(shards, found, strict=True)
-    ]
-    return [len(each) > len({rest for rest, _ in each}) for each in distinct]
+    replicas = []
+    for boxes, digests in zip(shards, found, strict=True):
+        # A row that is itself sharded has a digest for each of its pieces.
+        pieces: dict[int, list[str]] = {}
+        for box, of_rows in sorted(zip(boxes, digests, strict=True)):
+            for row, digest in enumerate(of_rows, box[0][0]):
+                pieces.setdefault(row, []).append(digest)
+        replicas.append([Replica(row, "".join(each)) for row, each in pieces.items()])
+    return replicas
+
+
+def by_host(arrays: Sequence[LazyArray]) -> list[list[Replica]]:
+    """Digests arrays that are on none of JAX's devices, so that the host has the one replica."""
+    found = _on_threads(lambda array: _hashed([Request(array)]), arrays)
+    return [[Replica(0, digests[0])] for digests in found]
+
+
+def _shards_of(array: Any) -> dict[Box, Any]:
+    if isinstance(array, jax.Array):
+        return shardings.local_shards(array)
+    spec = describe(array)
+    if spec is not None and spec.kind == "torch":
+        array = torch_to_numpy(array, spec)
+    if array.dtype.names:  # NumPy would not copy the padding between the fields.
+        array = array.view((np.void, array.itemsize))
+    return {whole(array.shape): array}
 
 
 def _digests(
@@ -58,7 +88,7 @@ def _digests(
     except REFUSALS as error:
         warn_once("The devices cannot compare their replicas, so those go to the host", error)
     rest = [shard for number, own in enumerate(shards) if number not in on_devices for shard in own]
-    hashed = iter(run_all(lambda shard: _hashed_on_the_host(shard, by_rows), rest))
+    hashed = iter(_on_threads(lambda shard: _hashed_on_the_host(shard, by_rows), rest))
     return [
         on_devices.get(number) or [next(hashed) for _ in own] for number, own in enumerate(shards)
     ]
@@ -95,9 +125,26 @@ def _on_each_device(sharding: jax.NamedSharding, rows: int) -> Any:
 
 
 def _hashed_on_the_host(shard: Any, by_rows: bool) -> list[str]:
-    values: Array = np.asarray(alias(shard) if isinstance(shard, jax.Array) else shard)
-    rows = [values[row, ...] for row in range(len(values))] if by_rows else [values]
-    hashers = [xxhash.xxh3_64() for _ in rows]
-    for row, run in bytes_in_order(rows):
-        hashers[row].update(run.data)
+    # JAX would keep a copy that it had to make for as long as the caller's array lives.
+    if isinstance(shard, jax.Array) and not _is_viewed_in_place(shard):
+        shard = alias(shard)
+    values: Array = np.asarray(shard)
+    return _hashed([values[row, ...] for row in range(len(values))] if by_rows else [values])
+
+
+def _is_viewed_in_place(shard: jax.Array) -> bool:
+    return lies_as_in_numpy(shard) and not shardings.is_offloaded(shard.sharding)
+
+
+def _hashed(contents: Sequence[Content]) -> list[str]:
+    hashers = [xxhash.xxh3_64() for _ in contents]
+    for number, run in bytes_in_order(contents):
+        hashers[number].update(run.data)
     return [hasher.hexdigest() for hasher in hashers]
+
+
+def _on_threads(work: Callable[[Any], list[str]], arrays: Sequence[Any]) -> list[list[str]]:
+    """Small arrays are sooner hashed here than handed to a thread."""
+    large = [array for array in arrays if array.nbytes >= _WORTH_A_THREAD]
+    of_large = iter(run_all(work, large, CORES))
+    return [next(of_large) if each.nbytes >= _WORTH_A_THREAD else work(each) for each in arrays]

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxckpt import jax_versions
 from jaxckpt.arrays import boxes
 from jaxckpt.arrays.boxes import Box
 from jaxckpt.arrays.placement import Placement
@@ -60,6 +61,33 @@ def local_shards(array: jax.Array) -> dict[Box, jax.Array]:
     count = min(1, len(held)) if array.is_fully_replicated else len(held)
     shards = [array.addressable_data(number) for number in reversed(range(count))]
     return {held[shard.device]: shard for shard in shards}
+
+
+def shard_on_each_device(array: jax.Array) -> list[jax.Array]:
+    """What each of this host's devices holds, in the order of `local_boxes`."""
+    held = local_boxes(array.sharding, array.shape)
+    if len(held) == 1 == array.sharding.num_devices:
+        return [array]
+    shards = map(array.addressable_data, range(len(held)))
+    by_device = {shard.device: shard for shard in shards}
+    return [by_device[device] for device in held]
+
+
+@functools.lru_cache(maxsize=4096)
+def local_shard_numbers(sharding: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Which shard, counted in C order, each of this host's devices holds of a non-empty array."""
+    numbers = []
+    for box in local_boxes(sharding, shape).values():
+        number = 0
+        for (start, stop), size in zip(box, shape, strict=True):
+            number = (number * size + start) // (stop - start)
+        numbers.append(number)
+    return tuple(numbers)
+
+
+def on_one_of(sharding: Any, device: Any) -> Any:
+    """The sharding of one device's shard, which is in the same kind of memory."""
+    return jax_versions.on_one_device(device, memory_kind=sharding.memory_kind)
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from jaxckpt.arrays.lazy import LazyArray
 from jaxckpt.format.host_values import PerHostSlot, UnreadHostValues
 from jaxckpt.format.values import count, expect
 from jaxckpt.tree.flatten import Flat, walk
@@ -20,6 +21,7 @@ Path: TypeAlias = tuple[Any, ...]
 """The keys that lead to a node of a stored tree."""
 Between: TypeAlias = Literal["hosts", "rows", "devices"]
 """Each host has one value; or one for each row of `pmap`'s axis; or a shard on each device."""
+PROVENANCE = "(static values)"
 
 
 class Copies(NamedTuple):
@@ -34,6 +36,10 @@ class Copies(NamedTuple):
     def encoded(self) -> dict[str, Any]:
         return {"values": self.values, "holders": self.holders}
 
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return tuple(position for position, _ in self.holders)
+
     def resolved(self, first: Any) -> list[Any]:
         """Returns the value of each holder. `first` is the value in the tree."""
         return [first if index is None else self.values[index] for _, index in self.holders]
@@ -43,7 +49,8 @@ class Copies(NamedTuple):
 class Scope:
     """One node that differed, with the values of all hosts."""
 
-    path: Path
+    path: Path | None
+    """None stands for the checkpoint's provenance, which has the static values."""
     between: Between
     hosts: int
     devices: int
@@ -59,7 +66,7 @@ class Scope:
 
     @property
     def name(self) -> str:
-        return name_of(self.path)
+        return PROVENANCE if self.path is None else name_of(self.path)
 
     def encoded(self) -> dict[str, Any]:
         """Returns the scope as a stored tree."""
@@ -69,7 +76,7 @@ class Scope:
     def decoded(cls, members: Any, tree: Any) -> "Scope":
         """Raises what `values.decoding` takes for a malformed file."""
         scope = cls(
-            expect(tuple, members["path"]),
+            None if members["path"] is None else expect(tuple, members["path"]),
             members["between"],
             count(members["hosts"]),
             count(members["devices"]),
@@ -78,10 +85,12 @@ class Scope:
             expect(str, members["digest"]),
             members["values"],
         )
-        node_at(tree, scope.path)
+        node = node_at(tree, scope.path or ())
         has_all_hosts = isinstance(scope.values, HostValues) and len(scope.values) == scope.hosts
         if scope.between not in ("hosts", "rows", "devices"):
             raise ValueError("a scope of an unknown kind")
+        if scope.between != "hosts" and not isinstance(node, LazyArray):
+            raise ValueError("replicas of something that is no array")
         if scope.values is not None and not has_all_hosts:
             raise ValueError("a scope without a value for each host")
         return scope
@@ -148,6 +157,7 @@ def places_after(
     marks: dict[Path, _Mark] = {}
     sizes = [0] * len(scopes)
     for number, scope in enumerate(scopes):
+        assert scope.path is not None
         for path, _ in _leaves(node_at(tree, scope.path)):
             marks[scope.path + path] = _Mark(number, path)
             sizes[number] += 1
@@ -180,7 +190,9 @@ def carried_over(
     """Returns the scopes of a copy of the tree, whose leaves are selected and then changed."""
     if not scopes:
         return []
-    carried = []
+    # A provenance goes by the names of the whole tree.
+    carried = [scope for scope in scopes if scope.path is None and select(tree) is tree]
+    scopes = [scope for scope in scopes if scope.path is not None]
     for scope, places in zip(scopes, places_after(select, tree, scopes), strict=True):
         for path, is_whole in places:
             # The other hosts' values of a part cannot be told, but that they differed is kept.

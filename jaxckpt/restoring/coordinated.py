@@ -11,8 +11,10 @@ from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.restoring.echoes import Echoes
 from jaxckpt.restoring.migrating import blaming_only, fitted
 from jaxckpt.restoring.options import LoadOptions, Remedies, Restored
+from jaxckpt.restoring.own_values import OwnValues
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.relay import Relay
+from jaxckpt.restoring.restore import Restore
 from jaxckpt.storage import Location
 
 Result = TypeVar("Result")
@@ -71,10 +73,18 @@ def restore_together(
             cluster.together(topic, work)
             return results[0]
 
+        own_values = None
+        if checkpoint.scopes and (wants_own_values or remedies.is_resuming):
+            own_values = OwnValues(cluster, checkpoint, like, options, remedies)
+
+        def match() -> Restore:
+            if own_values is None:
+                return fitted(checkpoint, like, options, remedies, new_loads)
+            own_checkpoint, own_options = own_values.put_in()
+            return fitted(own_checkpoint, like, own_options, remedies, new_loads)
+
         # The template is checked everywhere before any host spends time on reading.
-        restore = on_all_hosts(
-            "match its template", lambda: fitted(checkpoint, like, options, remedies, new_loads)
-        )
+        restore = on_all_hosts("match its template", match)
         size = restore.size
         on_all_hosts("read the checkpoint", restore.read)
         restored = on_all_hosts("finish the restore", restore.finish)

@@ -8,14 +8,19 @@ from typing import Any
 
 import jax
 
+from jaxckpt.arrays import operations
 from jaxckpt.arrays.lazy import LazyArray, Request, read
 from jaxckpt.arrays.streaming import batches
 from jaxckpt.buffers import MIB
 from jaxckpt.devices.exchange import detour_for
 from jaxckpt.devices.internals import UncommittedPut
 from jaxckpt.devices.placing import Assembly, AssemblyInParts, is_on_an_accelerator
+from jaxckpt.devices.replica_placing import ReplicaAssembly, Replicas
 from jaxckpt.devices.targets import Target
+from jaxckpt.errors import MismatchError
+from jaxckpt.text import shown
 from jaxckpt.transforms.cast import cast
+from jaxckpt.wording import worded
 
 _LARGEST_TRANSFER = 512 * MIB
 """From 1 GiB on, XLA sends an array to its device without pinned memory."""
@@ -46,6 +51,8 @@ class Loads:
 
     def add(self, name: str, array: LazyArray, target: Target) -> Assembly:
         """Its `result` is there once the loads are finished."""
+        if isinstance(array, Replicas):
+            return self._add_replicas(name, array, target)
         if array.dtype != target.dtype:
             array = cast(array, target.dtype, name)
         detour = (
@@ -59,6 +66,25 @@ class Loads:
             self._passing.append(assembly)
         else:
             self._staying.append(assembly)
+        self._all.append((name, assembly))
+        return assembly
+
+    def _add_replicas(self, name: str, replicas: Replicas, target: Target) -> Assembly:
+        if not replicas.fits(target):
+            if replicas.first_will_do:
+                return self.add(name, replicas.first, target)
+            advice = worded('on_resize="first"', runner="--on_resize=first")
+            raise MismatchError(
+                f"{shown(name)} differed between replicas, and the template has other replicas. "
+                f"To give all the first one's values, pass {advice}."
+            )
+        if not replicas.values:  # None of its devices is on this host.
+            return self.add(name, replicas.first, target)
+        stacked = operations.stacked(replicas.values, 0)
+        if stacked.dtype != target.dtype:
+            stacked = cast(stacked, target.dtype, name)
+        assembly = ReplicaAssembly(replicas, stacked, target, self._put)
+        self._staying.append(assembly)
         self._all.append((name, assembly))
         return assembly
 

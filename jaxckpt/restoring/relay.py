@@ -20,6 +20,7 @@ from jaxckpt.format import values
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.host_values import Blob, UnreadHostValues
+from jaxckpt.format.scopes import Scope
 from jaxckpt.storage import Location
 
 _PLAIN_FIELDS = ("step", "saved_at", "identity", "hosts", "is_keyed")
@@ -72,6 +73,8 @@ class Relay(Checkpoint):
         super().__init__(location, told["format"], None, None)
         self.tree, self.object_arrays, self._pickle = values.decode(told["trees"], self._decode)
         self.metrics, self.metadata, self.provenance = values.decode(told["labels"])
+        scopes = values.decode(told["scopes"], self._decode)
+        self.scopes = [Scope.decoded(each, self.tree) for each in scopes]
         self.optional_names = set(told["optional_names"])
         vars(self).update({name: told[name] for name in _PLAIN_FIELDS})
 
@@ -137,6 +140,7 @@ class Relay(Checkpoint):
         return {
             "format": source.format_name,
             "trees": values.encode([source.tree, source.object_arrays, pickle], self._encode),
+            "scopes": values.encode([scope.encoded() for scope in source.scopes], self._encode),
             "labels": values.encode([source.metrics, source.metadata, source.provenance]),
             "optional_names": list(source.optional_names),
             **{name: getattr(source, name) for name in _PLAIN_FIELDS},

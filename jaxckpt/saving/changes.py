@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from jaxckpt.arrays.boxes import whole
 from jaxckpt.arrays.kinds import is_same_type, number_like
 from jaxckpt.arrays.lazy import LazyArray, Request
@@ -73,6 +75,22 @@ def _counterparts(live: Flat, stored: Any, saved: Checkpoint) -> dict[str, Any]:
 def changed_in_outline(old: Mapping[str, Any], description: Description, host: int) -> list[str]:
     """All that shows without reading stored arrays. Only host 0 answers for what is common."""
     return _changed(old, _new_leaves(description, host), description, host)
+
+
+def changed_in_scopes(
+    saved: Checkpoint, description: Description, hosts: int, *, overwrites: bool
+) -> list[str]:
+    """Compares the values that differ between hosts or replicas, by their digests."""
+    old = {scope.name: scope for scope in saved.scopes if scope.path is not None}
+    new = {scope.name: scope for scope in description.scopes if scope.path is not None}
+    changed = [n for n, scope in new.items() if n not in old or old[n].digest != scope.digest]
+    for name, scope in old.items():
+        # Where a resume could give only the first one's value to all, that is the same state.
+        has_same_devices = scope.between == "hosts" or scope.devices == jax.local_device_count()
+        could_restore = scope.values is not None and scope.hosts == hosts and has_same_devices
+        if name not in new and (could_restore or overwrites):
+            changed.append(name)
+    return changed
 
 
 def summary_of(description: Description, host: int) -> Any:

@@ -58,6 +58,12 @@ class ArrayLeaf(NamedTuple):
     has_device_axis: bool = False
     """`value` has `pmap`'s axis in front, which `array` lacks."""
 
+    def with_device_axis(self) -> LazyArray:
+        """Returns all the rows of `value`, of which `array` is the first."""
+        spec = describe(self.value)
+        assert spec is not None
+        return _lazy(self.value, spec, has_device_axis=False)
+
 
 @dataclasses.dataclass(frozen=True)
 class Description:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from jaxckpt.arrays.streaming import Progress, unwatched
 from jaxckpt.cluster import Cluster
 from jaxckpt.cluster.pipe import Pipe
-from jaxckpt.errors import HostError, StorageError
+from jaxckpt.errors import HostError, StorageError, UnsupportedError
 from jaxckpt.format import names
 from jaxckpt.format.array_file import FilledFile
 from jaxckpt.format.attempt import Attempt
@@ -22,16 +22,17 @@ from jaxckpt.format.index import WrittenFile
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.one_file import write_one_file
 from jaxckpt.gc_pause import collection_paused
-from jaxckpt.saving import checks
 from jaxckpt.saving.agreeing import Agreement, Wishes, agree
 from jaxckpt.saving.describe import Description
 from jaxckpt.saving.destinations import Destination, Single
+from jaxckpt.saving.differences import find_differences
 from jaxckpt.saving.filling import filled
 from jaxckpt.saving.history import History, Prospect
 from jaxckpt.saving.labels import Labels
 from jaxckpt.saving.plan import Batch, Plan, Planner, plan_one_file
 from jaxckpt.saving.repeating import judge_repeat
 from jaxckpt.saving.reusing import Reuse
+from jaxckpt.saving.scoping import warn_of_those_left_out, with_scopes
 from jaxckpt.saving.sharing import Sharing
 from jaxckpt.saving.staging import Budget, Staged, Stager, Staging
 from jaxckpt.saving.watchdog import Pulse
@@ -113,17 +114,24 @@ class Saver:
         self._pulse = pulse or Pulse()
         self._sharing = Sharing(cluster, gather)
         self._planner = Planner(cluster.index, gather=gather)
-        self._has_compared_copies = False
+        self._has_warned_of: set[str] = set()
+        """The names of the values that differed, and were too large to store."""
 
     def stage(self, agreement: Agreement) -> Pending:
         """Once it returns, the caller may change the state."""
-        cluster, description, attempt = self._cluster, agreement.description, agreement.attempt
-        if not self._has_compared_copies:
-            checks.compare_copies(cluster, description)
-            self._has_compared_copies = True
+        cluster, attempt = self._cluster, agreement.attempt
+        differences = find_differences(cluster, agreement.description)
         must_write, manifest = True, agreement.manifest
         with self._undone_on_failure(attempt):
-            placements, is_shared = self._sharing.writers(agreement)
+            placements, is_shared = self._sharing.writers(agreement, differences)
+            description = with_scopes(
+                agreement.description, differences, cluster, is_shared=is_shared
+            )
+            agreement = agreement._replace(description=description)
+            added = description.arrays[len(placements) :]
+            placements = [*placements, *(leaf.placement for leaf in added)]
+            if cluster.index == 0:
+                warn_of_those_left_out(description, self._has_warned_of)
             # Host 0 takes forwarded files only in the background.
             reaches_the_folder = is_shared or cluster.index == 0
             room = self._budget.snapshot if reaches_the_folder else math.inf
@@ -162,7 +170,7 @@ class Saver:
         kept, writer = Staged([], [], []), self._writer(attempt)
 
         def take(batch: Batch) -> int:
-            size = forwarded_size(description, own) if is_forwarded and cluster.index else 0
+            size = self._forwarded_size(description, own) if is_forwarded and cluster.index else 0
             fitting, overflow = filled(batch, description)
             if not batch.gathered:
                 written.extend(self._link_in_the_call(agreement, fitting, reuse))
@@ -185,6 +193,15 @@ class Saver:
         return _Snapshot(
             history, reuse, written, kept, common, own, description.pickled, is_alone, forwarded
         )
+
+    def _forwarded_size(self, description: Description, own: Any) -> int:
+        try:
+            return forwarded_size(description, own)
+        except UnsupportedError as error:
+            if self._sharing.outage is None:
+                raise
+            # It is a failure that `max_failed_saves` may outlast.
+            raise StorageError(f"For now, {self._sharing.outage}") from error
 
     def _link_in_the_call(
         self, agreement: Agreement, files: list[FilledFile], reuse: Reuse
@@ -302,8 +319,10 @@ def save_alone(
         wishes = Wishes(writes_in_the_call=True)
         agreement = agree(cluster, single, lambda: (step, describe()), lambda _: labels, wishes)
         if single.is_one_file:
-            checks.compare_copies(cluster, agreement.description)
-            _save_as_one_file(single, agreement, progress)
+            differences = find_differences(cluster, agreement.description)
+            description = with_scopes(agreement.description, differences, cluster, is_shared=True)
+            warn_of_those_left_out(description, set())
+            _save_as_one_file(single, agreement._replace(description=description), progress)
         else:
             saver = Saver(cluster, single, Budget(0, working), pulse=Pulse(progress))
             saver.stage(agreement).finish(lambda committed: None)
@@ -339,8 +358,11 @@ def _encoded(description: Description, plan: Plan, host: int) -> tuple[dict[str,
     """The JSON of what is common, and of this host's own. Unlike the trees, it holds no array."""
     numbered = zip(description.arrays, enumerate(plan.grids), strict=True)
     grids = {leaf.array: each for leaf, each in numbered}
-    common = {} if host else encode_common(description.tree, description.object_arrays, grids)
-    return common, encode_own(description.own, grids, host)
+    own = encode_own(description.own | description.scoped, grids, host)
+    if host:
+        return {}, own
+    tree, scopes = description.tree, description.scopes
+    return encode_common(tree, description.object_arrays, grids, scopes), own
 
 
 def _completed(manifest: Manifest, common: dict[str, Any], reports: list[_Report]) -> Manifest:

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jaxckpt.cluster import Cluster
 from jaxckpt.errors import CheckpointError
@@ -11,7 +12,15 @@ from jaxckpt.format.attempt import Attempt
 from jaxckpt.format.removal import delete_payload
 
 
-def why_not_shared(cluster: Cluster, attempt: Attempt, patience: float) -> str | None:
+class Trouble(NamedTuple):
+    """Why one host cannot write into the step's folder. It travels as JSON."""
+
+    message: str
+    is_refusal: bool = False
+    """The storage gave an error. Otherwise the host sees another folder than host 0 does."""
+
+
+def why_not_shared(cluster: Cluster, attempt: Attempt, patience: float) -> Trouble | None:
     """None if every host can write into the step's folder. The answer is the same on all."""
     folder = attempt.folder
     probes = [folder / names.probe_file(attempt.token, host) for host in range(cluster.count)]
@@ -28,36 +37,38 @@ def why_not_shared(cluster: Cluster, attempt: Attempt, patience: float) -> str |
         attempt.begin()
         probes[0].write([b"\n"], 1)
 
-    def answer() -> str | None:
+    def answer() -> Trouble | None:
         try:
             if cluster.index and not soon(lambda: probes[0].size() is not None):
-                return (
+                return Trouble(
                     f"In {folder.parent}, it does not see what host 0 writes. That is another "
                     "path than host 0's, or a disk that they do not share."
                 )
             if cluster.index:
                 probes[cluster.index].write([b"\n"], 1)
         except CheckpointError as error:
-            return str(error)
+            return Trouble(str(error), is_refusal=True)
         return None
 
     def unseen() -> list[int]:
         present = {entry.name for entry in folder.entries()}
         return [host for host, probe in enumerate(probes) if probe.name not in present]
 
-    def judge(troubles: list[str | None]) -> str | None:
+    def judge(answers: list[Any]) -> Trouble | None:
+        troubles = [answer and Trouble(*answer) for answer in answers]
         if not any(troubles) and not soon(lambda: not unseen()):
-            troubles[max(unseen(), default=0)] = (
+            troubles[max(unseen(), default=0)] = Trouble(
                 f"Host 0 does not see what it writes to {folder.parent}."
             )
         with contextlib.suppress(CheckpointError):
             ours = {probe.name for probe in probes}
             delete_payload(folder, [entry for entry in folder.entries() if entry.name in ours])
-        failing = (
-            f"host {n} cannot write to host 0's folder. {t}" for n, t in enumerate(troubles) if t
-        )
-        return next(failing, None)
+        for host, trouble in enumerate(troubles):
+            if trouble:
+                message = f"host {host} cannot write to host 0's folder. {trouble.message}"
+                return Trouble(message, trouble.is_refusal)
+        return None
 
     cluster.from_host_0("mark the folder", mark)
-    trouble: str | None = cluster.together("try the folder", answer, judge)
-    return trouble
+    trouble = cluster.together("try the folder", answer, judge)
+    return None if trouble is None else Trouble(*trouble)

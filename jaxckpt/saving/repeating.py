@@ -77,7 +77,11 @@ def _changed_leaves(
             raise CorruptError(f"{folder / min(lost)} is gone.")
         saved = cleanup.enter_context(NativeCheckpoint(folder, manifest))
         old.update(changes.stored_leaves(saved, description, host, hosts))
-        return changes.changed_in_outline(old, description, host)
+        changed = changes.changed_in_outline(old, description, host)
+        if host == 0:
+            overwrites = agreement.wishes.overwrites
+            changed += changes.changed_in_scopes(saved, description, hosts, overwrites=overwrites)
+        return changed
 
     def judge_outlines(reports: list[Any]) -> list[str]:
         def names(other: int) -> Any:

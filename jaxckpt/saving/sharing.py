@@ -1,20 +1,17 @@
 """Finds which hosts may write each array: those that reach the folder, if their copies agree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxckpt.arrays.boxes import Box
 from jaxckpt.arrays.placement import Placement, on_first_holders, on_host
 from jaxckpt.cluster import Cluster
-from jaxckpt.devices.replicas import shard_digests
-from jaxckpt.errors import UnsupportedError
+from jaxckpt.errors import CheckpointError, StorageError, UnsupportedError
 from jaxckpt.format.attempt import LAG_SECS
-from jaxckpt.format.checksums import checksum
 from jaxckpt.saving.agreeing import Agreement
-from jaxckpt.saving.checks import report_differences
 from jaxckpt.saving.describe import ArrayLeaf
 from jaxckpt.saving.plan import fewer_writers
-from jaxckpt.saving.probe import why_not_shared
+from jaxckpt.saving.probe import Trouble, why_not_shared
+from jaxckpt.saving.scoping import Differences
 from jaxckpt.text import listing
 from jaxckpt.wording import worded
 
@@ -23,25 +20,38 @@ _SHORT_LAG_SECS = 1.0
 
 
 class Writers(NamedTuple):
+    """The hosts that write one save."""
+
     placements: Sequence[Placement]
     """For each array."""
     all_reach_the_folder: bool
     """If not, only host 0 touches it."""
 
 
+class _RefusedWrite(StorageError, UnsupportedError):
+    """A host sees the folder, but has never written to it. That may be an outage, or for good."""
+
+
 class Sharing:
-    """Remembers what the probe found."""
+    """Remembers whether all hosts write to the folder.
+
+    A host that has never seen the folder has a disk of its own, which is remembered. Any other
+    trouble is taken for an outage, so the next save probes the folder again.
+    """
 
     def __init__(self, cluster: Cluster, gather: bool) -> None:
+        self.outage: str | None = None
+        """What kept a host from the folder at this save, if that may pass."""
         self._cluster = cluster
         self._gather = gather
         self._is_shared: bool | None = None
-        self._reported: set[str] = set()
+        """None if the next save must find out."""
+        self._was_ever_shared = False
 
-    def writers(self, agreement: Agreement) -> Writers:
+    def writers(self, agreement: Agreement, differences: Differences) -> Writers:
         leaves, shared = agreement.description.arrays, {}
         if self._cluster.count > 1 and not self._gather:
-            shared = self._shared(agreement)
+            shared = self._shared(agreement, differences)
         placements = [shared.get(number) or self._alone(leaf) for number, leaf in enumerate(leaves)]
         return Writers(placements, bool(self._is_shared))
 
@@ -62,58 +72,54 @@ class Sharing:
             )
         return on_host(0, (1,) * len(leaf.array.shape))
 
-    def _shared(self, agreement: Agreement) -> dict[int, Placement]:
+    def _shared(self, agreement: Agreement, differences: Differences) -> dict[int, Placement]:
         description = agreement.description
         reaches = ("sharded", "replicated") if agreement.copies_match else ("sharded",)
         leaves = {n: leaf for n, leaf in enumerate(description.arrays) if leaf.reach in reaches}
         writers = fewer_writers(leaves)
-        copied = {n: leaves[n] for n, placement in writers.items() if placement.most_holders > 1}
         sharded = [leaf.name for leaf in description.with_reach("sharded")]
-        if not self._is_shared and (
-            sharded or (self._is_shared is None and (copied or description.own))
-        ):
-            patience = min(LAG_SECS if sharded else _SHORT_LAG_SECS, self._cluster.timeout_secs / 2)
-            trouble = why_not_shared(self._cluster, agreement.attempt, patience)
-            if trouble and sharded:
-                raise UnsupportedError(
-                    f"Arrays are sharded across hosts ({listing(sharded, 3)}), but {trouble} Use a "
-                    "folder that all hosts share, or pass "
-                    f"{worded('gather=True', runner='--gather')}."
-                )
-            self._is_shared = not trouble
+        others_would_write = (
+            description.own
+            or differences.found
+            or any(placement.most_holders > 1 for placement in writers.values())
+        )
+        if (sharded and not self._is_shared) or (others_would_write and self._is_shared is None):
+            self._probe(agreement, sharded)
         if not self._is_shared:
             return {}
-        return writers | {n: on_first_holders(writers[n], 1) for n in self._differing(copied)}
+        # Pieces of copies that differ would add up to none of them. Pickled ones are not compared.
+        unshared = differences.arrays | set(description.object_arrays)
+        for number, leaf in leaves.items():
+            if leaf.array in unshared:
+                writers[number] = on_first_holders(writers[number], 1)
+        return writers
 
-    def _differing(self, leaves: dict[int, ArrayLeaf]) -> list[int]:
-        """At every save: pieces of copies that have drifted apart would add up to none of them."""
-        digests: list[dict[Box, str]] = []
+    def _probe(self, agreement: Agreement, sharded: list[str]) -> None:
+        """It raises if a host cannot write its shards of the `sharded` arrays."""
+        patience = min(LAG_SECS if sharded else _SHORT_LAG_SECS, self._cluster.timeout_secs / 2)
+        trouble = why_not_shared(self._cluster, agreement.attempt, patience)
+        self.outage = None
+        if trouble is None:
+            self._is_shared = self._was_ever_shared = True
+            return
+        if trouble.is_refusal or self._was_ever_shared:
+            self._is_shared, self.outage = None, trouble.message
+        else:
+            self._is_shared = False
+        if sharded:
+            raise self._cannot_write_shards(trouble, sharded)
 
-        def disputed(group_of: Callable[[int], str]) -> list[str]:
-            def report() -> dict[str, str]:
-                digests[:] = digests or shard_digests([leaf.value for leaf in leaves.values()])
-                joined: dict[str, list[str]] = {}
-                for number, shards in zip(leaves, digests, strict=True):
-                    for box, digest in shards.items():
-                        place = [start // (stop - start) for start, stop in box]
-                        joined.setdefault(f"{group_of(number)} {place}", []).append(digest)
-                return {key: checksum("".join(each).encode()) for key, each in joined.items()}
-
-            def judge(reports: list[dict[str, str]]) -> list[str]:
-                first: dict[str, str] = {}
-                pairs = (pair for report in reports for pair in report.items())
-                return sorted(
-                    {key.split()[0] for key, each in pairs if first.setdefault(key, each) != each}
-                )
-
-            return list(self._cluster.together("compare replicas", report, judge))
-
-        # First by sharding, so that the messages do not grow with leaves times hosts.
-        if not leaves or not disputed(lambda number: leaves[number].placement.digest):
-            return []
-        numbers = sorted(map(int, disputed(str)))
-        if self._cluster.index == 0:
-            new = [leaves[n] for n in numbers if leaves[n].name not in self._reported]
-            self._reported.update(leaf.name for leaf in new)
-            report_differences(new, "host")
-        return numbers
+    def _cannot_write_shards(self, trouble: Trouble, sharded: list[str]) -> CheckpointError:
+        message = f"Arrays are sharded across hosts ({listing(sharded, 3)}), but {trouble.message}"
+        gather = worded("gather=True", runner="--gather")
+        advice = f"Use a folder that all hosts share, or pass {gather}."
+        error: CheckpointError
+        if self._was_ever_shared:
+            error = StorageError(message)
+        elif trouble.is_refusal:
+            error = _RefusedWrite(f"{message} {advice}")
+        else:
+            error = UnsupportedError(f"{message} {advice}")
+        # Every host raises this from the same answer, so they are still in step.
+        error.known_to_all_hosts = True  # type: ignore[attr-defined]
+        return error

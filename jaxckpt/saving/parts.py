@@ -1,0 +1,237 @@
+"""Divides a described state into the parts that hosts and replicas compare, and digests each.
+
+A part is one leaf, or one object as a whole, or the keys of one container.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import xxhash
+
+from jaxckpt.arrays.lazy import LazyArray
+from jaxckpt.arrays.naming import summary
+from jaxckpt.devices import replicas
+from jaxckpt.devices.replicas import Replica
+from jaxckpt.format import values
+from jaxckpt.format.host_values import PerHostSlot
+from jaxckpt.format.scopes import PROVENANCE, Between, Path
+from jaxckpt.saving.describe import ArrayLeaf, Description
+from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, leaves_of, walk
+from jaxckpt.tree.stored_types import SCALAR_TYPES, HostValues, Notes, Opaque, class_of
+
+_LONGEST_LIST_OF_PARTS = 16
+"""A longer list of Python values, such as a shuffled order, is one part."""
+
+
+@dataclasses.dataclass
+class Part:
+    """This host's view of one node of the stored tree."""
+
+    path: Path | None
+    """As in `Scope`."""
+    node: Node
+    replicas: Sequence[Replica]
+    """One for each local row or device that holds a copy, or else one for the host."""
+    array: ArrayLeaf | None = None
+    is_object: bool = False
+    """It is the state of an iterator, a generator or another object that is restored in place."""
+    is_only_keys: bool = False
+    """It is a container whose children are parts of their own."""
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Names the part in messages between hosts."""
+        return digest_of(ascii(self.path))
+
+    @property
+    def between(self) -> Between:
+        """What its replicas are."""
+        return "hosts" if self.array is None else _between(self.array)
+
+    @functools.cached_property
+    def shard_digests(self) -> dict[int, str | None]:
+        """By the number of each shard that this host holds. None if its replicas here differ."""
+        return _shard_digests(self.replicas, self.between)
+
+    @property
+    def differs_on_this_host(self) -> bool:
+        return None in self.shard_digests.values()
+
+    @property
+    def is_in_shards(self) -> bool:
+        if self.array is None or self.between != "devices":
+            return False
+        return len(self.array.placement.holders) > 1
+
+    @property
+    def first_digest(self) -> str:
+        """The digest of the value that this host would put into the tree."""
+        if self.replicas and not self.is_in_shards:
+            return self.replicas[0].digest
+        return digest_of(repr(sorted(set(self.replicas))))
+
+
+class Parts:
+    """The parts of one state. All hosts make theirs together, as that runs programs on devices."""
+
+    def __init__(self, description: Description, *, compares_hosts: bool) -> None:
+        self._description = description
+        self._replicas = _replicas_of(
+            [
+                leaf
+                for leaf in description.arrays
+                if _has_replicas(leaf) or (compares_hosts and leaf.reach == "local")
+            ]
+        )
+        self.all = list(self._walk() if compares_hosts else self._differing_arrays())
+        """Each container comes before its content. With one host, only the arrays that differ."""
+
+    def whole(self, part: Part) -> Part | None:
+        """Returns a part that covers all under its node. None if this host cannot store that."""
+        if part.array is not None:
+            return part
+        if not self._is_only_on_this_host(part.node):
+            return None
+        if not part.is_only_keys:
+            return part
+        digest = self._digest(part.node.value)
+        return dataclasses.replace(part, replicas=[Replica(0, digest)], is_only_keys=False)
+
+    @functools.cached_property
+    def _arrays(self) -> dict[LazyArray, ArrayLeaf]:
+        return {leaf.array: leaf for leaf in self._description.arrays}
+
+    @functools.cached_property
+    def _objects(self) -> set[str]:
+        # A model's weights are compared one by one, so that one statistic does not copy them all.
+        return {
+            branch.name
+            for branch in self._description.flats[None].branches
+            if branch.level.is_held and branch.level.holder and branch.level.holder.fixed != "names"
+        }
+
+    def _differing_arrays(self) -> Iterator[Part]:
+        differing = {
+            array
+            for array, found in self._replicas.items()
+            if None in _shard_digests(found, _between(self._arrays[array])).values()
+        }
+        if not differing:
+            return
+        for steps, node in walk(Flat(self._description.tree).root):
+            if isinstance(node.value, LazyArray) and node.value in differing:
+                yield self._array_part(node, tuple(key for key, _ in steps))
+
+    def _walk(self) -> Iterator[Part]:
+        provenance = self._description.provenance
+        digest = digest_of(ascii(provenance))
+        yield Part(None, Leaf(PROVENANCE, provenance, held=False), [Replica(0, digest)])
+        todo: list[tuple[Node, Path]] = [(Flat(self._description.tree).root, ())]
+        while todo:
+            node, path = todo.pop()
+            is_object = node.name in self._objects
+            if isinstance(node.value, LazyArray) and node.value in self._replicas:
+                yield self._array_part(node, path)
+            elif isinstance(node, Leaf) or (
+                (is_object or _is_one_value(node)) and self._is_only_on_this_host(node)
+            ):
+                yield Part(path, node, [Replica(0, self._digest(node.value))], is_object=is_object)
+            else:
+                replica = Replica(0, _digest_of_keys(node))
+                yield Part(path, node, [replica], is_object=is_object, is_only_keys=True)
+                children = zip(node.children, node.level.keys, strict=True)
+                todo += reversed([(child, (*path, key)) for child, key in children])
+
+    def _array_part(self, node: Node, path: Path) -> Part:
+        array = node.value
+        is_object = node.name in self._objects
+        return Part(path, node, self._replicas[array], self._arrays[array], is_object)
+
+    def _digest(self, value: Any) -> str:
+        # Each host stores its own share of these anyway, or only the template has the value.
+        if isinstance(value, LazyArray | PerHostSlot | HostValues | Opaque):
+            return type(value).__name__
+        text = ascii(values.encode(value, lambda array: [sorted(set(self._replicas[array]))]))
+        return digest_of(text)
+
+    def _is_only_on_this_host(self, node: Node) -> bool:
+        """Whether this host holds all that is under the node, and exactly one copy of it."""
+        for leaf in leaves_of(node):
+            value = leaf.value
+            if isinstance(value, PerHostSlot | HostValues):
+                return False
+            if isinstance(value, Opaque) and value.index is not None:  # Only host 0 pickles.
+                return False
+            if isinstance(value, LazyArray):
+                array = self._arrays[value]
+                if array.reach != "local" or _has_replicas(array):
+                    return False
+        return True
+
+
+def digest_of(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def _digest_of_keys(branch: Branch) -> str:
+    assert branch.level.kind is not None
+    has_keys = issubclass(class_of(branch.level.kind), dict)
+    return digest_of(f"{has_keys} {sorted(map(ascii, branch.level.keys))}")
+
+
+def _is_one_value(branch: Branch) -> bool:
+    """Whether the container's leaves mean nothing each by itself."""
+    kind = branch.level.kind
+    if isinstance(kind, Notes) and (kind.strings or kind.sparse):
+        return True
+    return (
+        kind in (list, tuple)
+        and len(branch.children) > _LONGEST_LIST_OF_PARTS
+        and all(type(child.value) in SCALAR_TYPES for child in branch.children)
+    )
+
+
+def _has_replicas(leaf: ArrayLeaf) -> bool:
+    """Whether `pmap`'s rows or JAX's devices hold several copies of the array, or of its shards."""
+    if leaf.has_device_axis:
+        return leaf.array.nbytes > 0
+    if leaf.reach == "own" or leaf.array.kind != "jax" or not isinstance(leaf.value, jax.Array):
+        return False
+    return leaf.value.sharding.num_devices > len(leaf.placement.holders) and leaf.array.nbytes > 0
+
+
+def _between(leaf: ArrayLeaf) -> Between:
+    if not leaf.array.nbytes:
+        return "hosts"
+    if leaf.has_device_axis:
+        return "rows"
+    return "devices" if isinstance(leaf.value, jax.Array) else "hosts"
+
+
+def _replicas_of(leaves: Sequence[ArrayLeaf]) -> dict[LazyArray, list[Replica]]:
+    groups: dict[Between, list[ArrayLeaf]] = {"rows": [], "devices": [], "hosts": []}
+    for leaf in leaves:
+        groups[_between(leaf)].append(leaf)
+    found = {
+        "rows": replicas.by_row([leaf.value for leaf in groups["rows"]]),
+        "devices": replicas.by_device([leaf.value for leaf in groups["devices"]]),
+        "hosts": replicas.by_host([leaf.array for leaf in groups["hosts"]]),
+    }
+    typed = {}
+    for between, group in groups.items():
+        for leaf, copies in zip(group, found[between], strict=True):
+            spec = summary(leaf.array)  # The same bytes in another shape are another value.
+            typed[leaf.array] = [Replica(at, digest_of(spec + digest)) for at, digest in copies]
+    return typed
+
+
+def _shard_digests(copies: Sequence[Replica], between: Between) -> dict[int, str | None]:
+    found: dict[int, str | None] = {}
+    for position, digest in copies:
+        shard = position if between == "devices" else 0
+        if found.setdefault(shard, digest) != digest:
+            found[shard] = None
+    return found
