@@ -29,6 +29,7 @@ from jaxckpt.saving.differences import find_differences
 from jaxckpt.saving.filling import filled
 from jaxckpt.saving.history import History, Prospect
 from jaxckpt.saving.labels import Labels
+from jaxckpt.saving.nonfinite import FiniteBefore, LeafNames, added_up
 from jaxckpt.saving.plan import Batch, Plan, Planner, plan_one_file
 from jaxckpt.saving.repeating import judge_repeat
 from jaxckpt.saving.reusing import Reuse
@@ -70,7 +71,7 @@ class _Report(NamedTuple):
     token: str
     entry: dict[str, Any]
     objects: list[Any] | None = None
-    nan_in: str | None = None
+    nonfinite: Sequence[tuple[str, int, int]] = ()
     written_bytes: int = 0
     reused_bytes: int = 0
 
@@ -88,6 +89,7 @@ class _Snapshot(NamedTuple):
     """No other host writes what is common."""
     forwarded: int | None
     """If the other hosts send their files to host 0, the most that one of them sends."""
+    leaf_names: LeafNames
 
 
 class Saver:
@@ -113,6 +115,7 @@ class Saver:
         self._budget = budget
         self._pulse = pulse or Pulse()
         self._sharing = Sharing(cluster, gather)
+        self._finite_before = FiniteBefore()
         self._planner = Planner(cluster.index, gather=gather)
         self._has_warned_of: set[str] = set()
         """The names of the values that differed, and were too large to store."""
@@ -191,7 +194,16 @@ class Saver:
         is_alone = cluster.index == 0 and all(grid.placement.hosts == {0} for grid in plan.grids)
         forwarded = sizes[0] if is_forwarded else None
         return _Snapshot(
-            history, reuse, written, kept, common, own, description.pickled, is_alone, forwarded
+            history,
+            reuse,
+            written,
+            kept,
+            common,
+            own,
+            description.pickled,
+            is_alone,
+            forwarded,
+            LeafNames(description, cluster.index),
         )
 
     def _forwarded_size(self, description: Description, own: Any) -> int:
@@ -232,6 +244,8 @@ class Saver:
             reports = [_Report(*each) for each in sent if each]
             whole = manifest if snapshot is None else _completed(manifest, snapshot.common, reports)
             with self._pulse.during(f"commit {attempt.folder}"):
+                if snapshot is not None:
+                    whole = self._finite_before.completed(whole, attempt.folder, self._pulse.beat)
                 tidying.append(self._destination.commit(attempt, whole, existing))
             written = sum(report.written_bytes for report in reports)
             announce(Committed(whole, written, sum(report.reused_bytes for report in reports)))
@@ -270,10 +284,10 @@ class Saver:
             entry = writer.write_index(written, snapshot.own, is_alone=snapshot.is_alone)
             if snapshot.history:
                 snapshot.history.record(attempt.token, snapshot.reuse.finish(written))
-        nan_in = next((file.nan_in for file in written if file.nan_in is not None), None)
+        nonfinite = snapshot.leaf_names.report(written)
         size = sum(file.layout.data_size for file in written)
         reused = sum(file.layout.data_size for file in written if file.is_reused)
-        return _Report(attempt.token, entry, objects, nan_in, size - reused, reused)
+        return _Report(attempt.token, entry, objects, nonfinite, size - reused, reused)
 
     def _writer(self, attempt: Attempt) -> HostWriter:
         host, memory = self._cluster.index, self._budget.working
@@ -336,7 +350,9 @@ def _save_as_one_file(single: Single, agreement: Agreement, progress: Progress) 
 
     def manifest_for(file: WrittenFile) -> Manifest:
         assert manifest is not None
-        return _completed(manifest, common, [_Report(manifest.token, manifest_entry([file], own))])
+        nonfinite = LeafNames(description, 0).report([file])
+        report = _Report(manifest.token, manifest_entry([file], own), nonfinite=nonfinite)
+        return _completed(manifest, common, [report])
 
     (file,) = filled(plan.batches[0], description)[1]
     write_one_file(single.location, file, manifest_for, progress, replace=single.overwrite)
@@ -366,9 +382,8 @@ def _encoded(description: Description, plan: Plan, host: int) -> tuple[dict[str,
 
 
 def _completed(manifest: Manifest, common: dict[str, Any], reports: list[_Report]) -> Manifest:
-    tokens, entries, objects, nans, *_ = zip(*reports, strict=True)
+    tokens, entries, objects, nonfinite, *_ = zip(*reports, strict=True)
     if set(tokens) != {manifest.token}:
         raise HostError("The hosts wrote for different calls of save, so nothing was saved.")
-    nan_in = next((key for key in nans if key is not None), None)
-    manifest = dataclasses.replace(manifest, nan_in=nan_in)
+    manifest = dataclasses.replace(manifest, nonfinite=added_up(nonfinite))
     return manifest.holding({"objects": objects[0], "writers": list(entries), **common})
