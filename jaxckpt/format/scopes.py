@@ -21,7 +21,6 @@ Path: TypeAlias = tuple[Any, ...]
 """The keys that lead to a node of a stored tree."""
 Between: TypeAlias = Literal["hosts", "rows", "devices"]
 """Each host has one value; or one for each row of `pmap`'s axis; or a shard on each device."""
-PROVENANCE = "(static values)"
 
 
 class Copies(NamedTuple):
@@ -49,8 +48,7 @@ class Copies(NamedTuple):
 class Scope:
     """One node that differed, with the values of all hosts."""
 
-    path: Path | None
-    """None stands for the checkpoint's provenance, which has the static values."""
+    path: Path
     between: Between
     hosts: int
     devices: int
@@ -66,7 +64,7 @@ class Scope:
 
     @property
     def name(self) -> str:
-        return PROVENANCE if self.path is None else name_of(self.path)
+        return name_of(self.path)
 
     def encoded(self) -> dict[str, Any]:
         """Returns the scope as a stored tree."""
@@ -76,7 +74,7 @@ class Scope:
     def decoded(cls, members: Any, tree: Any) -> "Scope":
         """Raises what `values.decoding` takes for a malformed file."""
         scope = cls(
-            None if members["path"] is None else expect(tuple, members["path"]),
+            expect(tuple, members["path"]),
             members["between"],
             count(members["hosts"]),
             count(members["devices"]),
@@ -85,7 +83,7 @@ class Scope:
             expect(str, members["digest"]),
             members["values"],
         )
-        node = node_at(tree, scope.path or ())
+        node = node_at(tree, scope.path)
         has_all_hosts = isinstance(scope.values, HostValues) and len(scope.values) == scope.hosts
         if scope.between not in ("hosts", "rows", "devices"):
             raise ValueError("a scope of an unknown kind")
@@ -157,7 +155,6 @@ def places_after(
     marks: dict[Path, _Mark] = {}
     sizes = [0] * len(scopes)
     for number, scope in enumerate(scopes):
-        assert scope.path is not None
         for path, _ in _leaves(node_at(tree, scope.path)):
             marks[scope.path + path] = _Mark(number, path)
             sizes[number] += 1
@@ -190,9 +187,7 @@ def carried_over(
     """Returns the scopes of a copy of the tree, whose leaves are selected and then changed."""
     if not scopes:
         return []
-    # A provenance goes by the names of the whole tree.
-    carried = [scope for scope in scopes if scope.path is None and select(tree) is tree]
-    scopes = [scope for scope in scopes if scope.path is not None]
+    carried = []
     for scope, places in zip(scopes, places_after(select, tree, scopes), strict=True):
         for path, is_whole in places:
             # The other hosts' values of a part cannot be told, but that they differed is kept.

@@ -36,7 +36,6 @@ class _Wanted(NamedTuple):
     """A scope that this restore loads."""
 
     scope: Scope
-    path: Path
     first: Any
     names: list[str]
     """In the template. There are several if `rename` takes the node apart."""
@@ -78,15 +77,16 @@ class OwnValues:
         shared, reset, refused = [], [], []
         on_resize = self._remedies.on_resize
         for number, wanted in enumerate(self._wanted):
+            path = wanted.scope.path
             if _is_now_per_host(wanted):
-                nodes[wanted.path] = HostValues(resizing.all_values(wanted.scope, wanted.first))
+                nodes[path] = HostValues(resizing.all_values(wanted.scope, wanted.first))
             elif number not in self._misfits:
                 copies = wanted.scope.copies_of(self._cluster.index)
-                nodes[wanted.path] = self._own_value(wanted, copies)
+                nodes[path] = self._own_value(wanted, copies)
             elif wanted.scope.first_will_do or on_resize == "first":
                 shared += wanted.names
             elif callable(on_resize):
-                nodes[wanted.path] = _resized(wanted, on_resize)
+                nodes[path] = _resized(wanted, on_resize)
             elif on_resize == "reset":
                 reset += wanted.names
             elif self._remedies.is_resuming:
@@ -101,7 +101,6 @@ class OwnValues:
                 listing(list(map(shown, shared))),
             )
         own = Reworked(self._checkpoint, replaced(self._checkpoint.tree, nodes))
-        own.provenance = self._own_provenance()
         return own, dataclasses.replace(self._options, reset=frozenset(reset))
 
     def _fits(self, wanted: _Wanted) -> bool:
@@ -130,13 +129,6 @@ class OwnValues:
             or self._remedies.on_resize == "first"
             or not self._remedies.is_resuming,
         )
-
-    def _own_provenance(self) -> Any:
-        first = self._checkpoint.provenance
-        for scope in self._checkpoint.scopes:
-            if scope.path is None and scope.values and scope.hosts == self._cluster.count:
-                return scope.copies_of(self._cluster.index).resolved(first)[0]
-        return first
 
     def _refusal(self, refused: list[_Wanted]) -> MismatchError:
         lines = "".join(
@@ -186,14 +178,13 @@ def _wanted(
             return False
         return flat.node(name) is not None or not passes_over_extras
 
-    scopes = [scope for scope in checkpoint.scopes if scope.path is not None]
+    scopes = checkpoint.scopes
     all_places = places_after(lambda tree: renamed(tree, options.rename), tree, scopes)
     wanted = []
     for scope, places in zip(scopes, all_places, strict=True):
         names = [name_of(place.path) for place in places if is_loaded(name_of(place.path))]
         if not names:
             continue
-        assert scope.path is not None
         first = node_at(tree, scope.path)
         node = flat.node(names[0]) if places[0].is_whole else None
         while isinstance(node, Branch) and node.level.kind is None:  # Such as an NNX variable.
@@ -201,7 +192,7 @@ def _wanted(
         template = node and node.value
         has_device_axis = isinstance(node, Leaf) and not node.held and names[0] in replicated
         target = _target(first, template, has_device_axis)
-        wanted.append(_Wanted(scope, scope.path, first, names, template, target))
+        wanted.append(_Wanted(scope, first, names, template, target))
     return wanted
 
 

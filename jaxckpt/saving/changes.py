@@ -81,8 +81,8 @@ def changed_in_scopes(
     saved: Checkpoint, description: Description, hosts: int, *, overwrites: bool
 ) -> list[str]:
     """Compares the values that differ between hosts or replicas, by their digests."""
-    old = {scope.name: scope for scope in saved.scopes if scope.path is not None}
-    new = {scope.name: scope for scope in description.scopes if scope.path is not None}
+    old = {scope.name: scope for scope in saved.scopes}
+    new = {scope.name: scope for scope in description.scopes}
     changed = [n for n, scope in new.items() if n not in old or old[n].digest != scope.digest]
     for name, scope in old.items():
         # Where a resume could give only the first one's value to all, that is the same state.

@@ -104,9 +104,9 @@ def _disputed(reports: list[dict[str, str | None]]) -> list[str]:
 
 def _outermost(parts: Sequence[Part]) -> list[Part]:
     """A container whose keys differ is stored whole, so what is in it needs no scope of its own."""
-    chosen: dict[Path | None, Part] = {}
+    chosen: dict[Path, Part] = {}
     for part in parts:
-        path = part.path or ()
+        path = part.path
         if not any(path[:length] in chosen for length in range(len(path))):
             chosen[part.path] = part
     return list(chosen.values())
@@ -163,8 +163,6 @@ def _offer(part: Part, first_digest: str) -> _Offer:
 
 def _first_will_do(part: Part) -> bool:
     """Statistics and labels can be shared. A shared position or key would repeat data or noise."""
-    if part.path is None:  # A template has static values of its own to go by.
-        return True
     if part.is_object:
         return False
     has_device_axis = part.between == "rows"

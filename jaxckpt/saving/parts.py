@@ -17,7 +17,7 @@ from jaxckpt.devices import replicas
 from jaxckpt.devices.replicas import Replica
 from jaxckpt.format import values
 from jaxckpt.format.host_values import PerHostSlot
-from jaxckpt.format.scopes import PROVENANCE, Between, Path
+from jaxckpt.format.scopes import Between, Path
 from jaxckpt.saving.describe import ArrayLeaf, Description
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, leaves_of, walk
 from jaxckpt.tree.stored_types import SCALAR_TYPES, HostValues, Notes, Opaque, class_of
@@ -30,7 +30,7 @@ _LONGEST_LIST_OF_PARTS = 16
 class Part:
     """This host's view of one node of the stored tree."""
 
-    path: Path | None
+    path: Path
     """As in `Scope`."""
     node: Node
     replicas: Sequence[Replica]
@@ -126,9 +126,6 @@ class Parts:
                 yield self._array_part(node, tuple(key for key, _ in steps))
 
     def _walk(self) -> Iterator[Part]:
-        provenance = self._description.provenance
-        digest = digest_of(ascii(provenance))
-        yield Part(None, Leaf(PROVENANCE, provenance, held=False), [Replica(0, digest)])
         todo: list[tuple[Node, Path]] = [(Flat(self._description.tree).root, ())]
         while todo:
             node, path = todo.pop()
