@@ -68,8 +68,8 @@ def shard_on_each_device(array: jax.Array) -> list[jax.Array]:
     held = local_boxes(array.sharding, array.shape)
     if len(held) == 1 == array.sharding.num_devices:
         return [array]
-    shards = map(array.addressable_data, range(len(held)))
-    by_device = {shard.device: shard for shard in shards}
+    # Of a replicated array, `addressable_data` gives the first device's copy for every index.
+    by_device = {shard.device: shard.data for shard in array.addressable_shards}
     return [by_device[device] for device in held]
 
 
