@@ -315,7 +315,9 @@ class Saver:
             if isinstance(error, StorageError):
                 self._sharing.probe_again()
             if self._cluster.index == 0:
-                attempt.undo()
+                # Unless all hosts have agreed on the error, the others may still be writing.
+                have_all_stopped = self._cluster.count == 1 or self._cluster.outlives(error)
+                attempt.undo(others_may_write=not have_all_stopped)
             raise
 
 
