@@ -27,7 +27,8 @@ _GROUPS = 32
 class _Offer(NamedTuple):
     """What one host can store of a part that differs. It travels as JSON."""
 
-    between: Between
+    between: Between | None
+    """None if this host cannot store the part by itself."""
     is_one_value: bool
     """This host holds the whole value, and all its replicas of it are equal."""
     first_will_do: bool
@@ -56,7 +57,7 @@ def find_differences(cluster: Cluster, description: Description) -> Differences:
     def choose_parts(reports: list[dict[str, str | None]]) -> list[list[str]]:
         keys = {key.partition(" ")[0] for key in _disputed(reports)}
         chosen = _outermost([part for part in parts.all if part.key in keys])
-        return [[part.key, (parts.whole(part) or part).first_digest] for part in chosen]
+        return [[part.key, parts.whole(part).first_digest] for part in chosen]
 
     firsts = dict(cluster.together("name the values that differ", digest_parts, choose_parts))
     return _weighed(cluster, description, parts, firsts)
@@ -117,17 +118,16 @@ def _weighed(
 ) -> Differences:
     """`firsts` has the key of each part that differs, and the digest of the first one's value."""
     by_key = {part.key: part for part in parts.all}
-    own = [_storable(parts, by_key[key]) for key in firsts]
+    own = [parts.whole(by_key[key]) for key in firsts]
 
     def offer() -> list[Any]:
-        pairs = zip(own, firsts.values(), strict=True)
-        offers = [part and _offer(part, first) for part, first in pairs]
+        offers = [_offer(part, first) for part, first in zip(own, firsts.values(), strict=True)]
         return [offers, size_of(description.own)]
 
     def decide(reports: list[Any]) -> dict[str, Any]:
         decided = []
         for of_hosts in zip(*(offers for offers, _ in reports), strict=True):
-            offers = [each and _Offer(*each) for each in of_hosts]
+            offers = [_Offer(*each) for each in of_hosts]
             if odd_host := _odd_host(offers):
                 return {"odd_host": odd_host}
             decided.append(_decided(offers))
@@ -136,20 +136,16 @@ def _weighed(
     answer = cluster.together("weigh the values that differ", offer, decide)
     if "odd_host" in answer:
         checks.explain_different_trees(cluster, description, answer["odd_host"])
-    found = zip(filter(None, own), firsts.values(), answer["parts"], strict=True)
+    found = zip(own, firsts.values(), answer["parts"], strict=True)
     return Differences(
         [Difference(part, first, *decided) for part, first, decided in found], answer["per_host"]
     )
 
 
-def _storable(parts: Parts, part: Part) -> Part | None:
-    # A state with other keys at its top is another program's, and not one host's own value.
-    if part.is_only_keys and not part.path and isinstance(part.node.value, dict):
-        return None
-    return parts.whole(part)
-
-
 def _offer(part: Part, first_digest: str) -> _Offer:
+    digest = digest_of(repr(part.replicas))
+    if not part.can_be_stored:
+        return _Offer(None, False, False, 0, digest)
     spans_hosts = part.array is not None and part.array.reach != "local"
     holds_it_whole = bool(part.replicas) and not (spans_hosts and part.is_in_shards)
     return _Offer(
@@ -157,7 +153,7 @@ def _offer(part: Part, first_digest: str) -> _Offer:
         holds_it_whole and not part.differs_on_this_host,
         _first_will_do(part),
         stored_size(part, first_digest),
-        digest_of(repr(part.replicas)),
+        digest,
     )
 
 
@@ -177,14 +173,17 @@ def _first_will_do(part: Part) -> bool:
     return True
 
 
-def _odd_host(offers: Sequence[_Offer | None]) -> int | None:
+def _odd_host(offers: Sequence[_Offer]) -> int | None:
     """Returns a host whose part cannot be stored beside host 0's."""
-    if all(offer and offer.is_one_value for offer in offers):
+    if all(offer.is_one_value for offer in offers):
         return None
-    kinds = [offer and offer.between for offer in offers]
-    if kinds[0] is not None and len(set(kinds)) == 1:
-        return None
-    return next((host for host, kind in enumerate(kinds) if kind != kinds[0]), 1)
+    first = offers[0]
+    for host, offer in enumerate(offers):
+        if offer.between != first.between:
+            return host
+        if first.between is None and offer.digest != first.digest:
+            return host
+    return None
 
 
 def _decided(offers: Sequence[_Offer]) -> list[Any]:

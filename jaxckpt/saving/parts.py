@@ -40,6 +40,8 @@ class Part:
     """It is the state of an iterator, a generator or another object that is restored in place."""
     is_only_keys: bool = False
     """It is a container whose children are parts of their own."""
+    can_be_stored: bool = True
+    """If not, hosts on which it differs have passed different trees."""
 
     @functools.cached_property
     def key(self) -> str:
@@ -89,12 +91,14 @@ class Parts:
         self.all = list(self._walk() if compares_hosts else self._differing_arrays())
         """Each container comes before its content. With one host, only the arrays that differ."""
 
-    def whole(self, part: Part) -> Part | None:
-        """Returns a part that covers all under its node. None if this host cannot store that."""
+    def whole(self, part: Part) -> Part:
+        """Returns a part that covers all under its node, or one that cannot be stored."""
         if part.array is not None:
             return part
-        if not self._is_only_on_this_host(part.node):
-            return None
+        # A state with other keys at its top is another program's, and not one host's own value.
+        is_top = part.is_only_keys and not part.path and isinstance(part.node.value, dict)
+        if is_top or not self._is_only_on_this_host(part.node):
+            return dataclasses.replace(part, can_be_stored=False)
         if not part.is_only_keys:
             return part
         digest = self._digest(part.node.value)

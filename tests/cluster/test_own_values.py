@@ -153,7 +153,7 @@ def test_on_resize_decides_for_all_but_device_floats_python_floats_and_text(
 
 def test_reset_takes_from_init_when_the_template_is_abstract(tmp_path):
     def init():
-        return {"w": jnp.zeros(2), "key": jax.random.key(9)}
+        return {"key": jax.random.key(9), "w": jnp.zeros(2)}
 
     save(2, tmp_path, lambda host: {"w": jnp.ones(2), "key": jax.random.key(host)})
     [state] = resume(1, tmp_path, lambda _: jax.eval_shape(init), init=init, on_resize="reset")

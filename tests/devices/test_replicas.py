@@ -58,7 +58,7 @@ def test_each_row_of_pmap_state_comes_back_and_equal_rows_are_stored_once(tmp_pa
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
 def test_rows_come_back_that_are_not_on_a_device_each(tmp_path, place):
     rows = random_bits(np.random.default_rng(0), (DEVICES, 5), "f4")
-    state = {"rows": place(rows), "counts": place(np.arange(DEVICES, dtype="i4"))}
+    state = {"counts": place(np.arange(DEVICES, dtype="i4")), "rows": place(rows)}
     like = jax.tree.map(lambda each: place(np.zeros_like(each)), state)
     assert_same(resumed(saved(tmp_path, state, replicated=True), like, replicated=True), state)
 
@@ -87,7 +87,7 @@ def test_on_fewer_devices_floats_take_the_first_row_and_the_rest_need_on_resize(
     own = {name: like[name] for name in ("count", "key", "legacy key")}
     for on_resize, expected in ("first", first), ("reset", first | own):
         state = resumed(run, like, replicated=True, on_resize=on_resize)
-        assert_same(state | {"epoch": None}, expected)
+        assert_same(sorted((state | {"epoch": None}).items()), sorted(expected.items()))
     for on_resize, counts in (lambda rows: rows[-1], [9, 9]), (lambda r: jnp.stack(r[1:3]), [3, 6]):
         state = resumed(run, like, replicated=True, on_resize=on_resize)
         assert state["count"].tolist() == counts
