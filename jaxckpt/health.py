@@ -71,7 +71,9 @@ class RecoveryPoints:
         for summary in sorted(saved, key=lambda each: each.step):
             self.add(summary)
 
-    def add(self, summary: StepSummary) -> None:
+    def add(self, summary: StepSummary) -> set[int]:
+        """Takes the next newer step, and returns the steps that are no longer needed."""
+        needed_before = self._steps()
         self.last_healthy = healthiest([summary, self.last_healthy or summary])
         earlier = [each for each in (self._newest, self.before_spread) if each is not None]
         self._newest, self.before_spread = summary, None
@@ -79,9 +81,9 @@ class RecoveryPoints:
             if summary.unhealthy_blocks >= max(1, 2 * candidate.unhealthy_blocks):
                 self.before_spread = candidate
                 break
+        return needed_before - self._steps()
 
-    @property
-    def steps(self) -> set[int]:
-        """The steps to keep. The newest is among them, as the next one may be unhealthy."""
+    def _steps(self) -> set[int]:
+        """The newest step is needed too, as the next one may be unhealthy."""
         points = (self.last_healthy, self.before_spread, self._newest)
         return {each.step for each in points if each is not None}
