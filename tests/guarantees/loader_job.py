@@ -1,4 +1,7 @@
-"""A loop that is fed by other processes: `python -m tests.guarantees.loader_job KIND FOLDER`."""
+"""A loop that is fed by other processes: `python -m tests.guarantees.loader_job FOLDER LOADER...`.
+
+A loader is a start method, a library and, if it starts before the `Checkpointer` opens, "before".
+"""
 
 import concurrent.futures
 import multiprocessing
@@ -14,10 +17,9 @@ def batch_at(number):
     return number
 
 
-def ignore_signals(*_):
-    """The manual's remedy for workers that are spawned."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
+def produce(queue):
+    for number in range(BATCHES):
+        queue.put(batch_at(number))
 
 
 class Batches:
@@ -28,43 +30,49 @@ class Batches:
         return batch_at(number)
 
 
-def batches(kind):
-    method, _, library = kind.partition(" ")
+def batches(method, library):
     context = multiprocessing.get_context(method)
-    remedy = ignore_signals if method == "spawn" else None
-    if kind == "spawn pool":
-        context.Process.terminate = context.Process.kill
     if library == "pool":
-        return context.Pool(2, remedy).imap(batch_at, range(BATCHES))
+        # Programs do this so that their workers do not inherit a handler.
+        pool = context.Pool(2, signal.signal, (signal.SIGTERM, signal.SIG_DFL))
+        return pool.imap(batch_at, range(BATCHES))
     if library == "executor":
-        executor = concurrent.futures.ProcessPoolExecutor(2, context, remedy)
-        return executor.map(batch_at, range(BATCHES))
+        executor = concurrent.futures.ProcessPoolExecutor(2, context)
+        futures = [executor.submit(batch_at, number) for number in range(BATCHES)]
+        return (future.result() for future in futures)
+    if library == "process":
+        queue = context.Queue(2)
+        context.Process(target=produce, args=(queue,)).start()
+        return iter(queue.get, None)
     if library == "torch":
         import torch
 
-        return torch.utils.data.DataLoader(
-            Batches(), None, num_workers=2, multiprocessing_context=context, worker_init_fn=remedy
-        )
+        loader = torch.utils.data.DataLoader
+        return iter(loader(Batches(), None, num_workers=2, multiprocessing_context=context))
     import grain
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()
     data = grain.MapDataset.source(Batches()).to_iter_dataset(grain.ReadOptions(0, 0))
-    return data.mp_prefetch(grain.MultiprocessingOptions(num_workers=1), worker_init_fn=remedy)
+    return iter(data.mp_prefetch(grain.MultiprocessingOptions(num_workers=1)))
 
 
-def main(kind, folder, when="inside"):
+def main(folder, *loaders):
     import jaxckpt
 
-    checkpointer = jaxckpt.Checkpointer(folder, every_secs=300)
-    data = iter(batches(kind)) if when == "before" else None
-    with checkpointer:
-        for step, batch in enumerate(data or batches(kind), 1):
+    words = [loader.split() for loader in loaders]
+    streams = [batches(*each[:2]) for each in words if "before" in each]
+    with jaxckpt.Checkpointer(folder, every_secs=300) as ckpt:
+        streams += [batches(*each) for each in words if "before" not in each]
+        for step, batch in enumerate(zip(*streams, strict=True), 1):
             if step == 5:
                 print("training", flush=True)
-            # Longer than the loader can have prefetched, so that it is needed after the signal.
-            if step % 20 == 0:
-                checkpointer.maybe_save(step, {"batch": int(batch)})
+            # The only state that can be saved is one that needs batches from after the signal.
+            if ckpt.preempted():
+                break
+        for _ in range(20):
+            step, batch = step + 1, [next(stream) for stream in streams]
+        ckpt.maybe_save(step, {"batches": [int(each) for each in batch]})
 
 
 if __name__ == "__main__":

@@ -1,0 +1,106 @@
+"""A loader's workers outlive a signal to the whole job, and are otherwise as they always were."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+import jaxckpt
+from tests.runner import jobs
+
+pytestmark = pytest.mark.slow
+
+METHODS = ("fork", "spawn", "forkserver")
+POOLS = [f"{method} {library}" for method in METHODS for library in ("pool", "executor")]
+PROCESSES = [f"{method} process" for method in METHODS]
+TORCH = [f"{method} torch" for method in METHODS]
+
+
+def before(loaders):
+    return [f"{loader} before" for loader in loaders]
+
+
+def living_processes(job):
+    """The ids of the processes in the job's session, but for zombies."""
+    living = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, _, session = stat.read_text().rpartition(")")[2].split()[:4]
+            if int(session) == job.process.pid and state != "Z":
+                living.append(int(stat.parent.name))
+    return living
+
+
+def finish_without_orphans(job, status):
+    output = job.finish(status)
+    deadline = time.monotonic() + 60
+    while living_processes(job):
+        assert time.monotonic() < deadline, living_processes(job)
+        time.sleep(0.02)
+    return output
+
+
+def run_scene(scene, folder, status=0):
+    with jobs.Job("tests.guarantees.workers_job", [scene, folder / "run"]) as job:
+        return finish_without_orphans(job, status)
+
+
+@pytest.mark.parametrize(
+    ("loaders", "number"),
+    [
+        pytest.param([*POOLS, *PROCESSES, "spawn grain"], signal.SIGTERM, id="inside"),
+        pytest.param(before([*POOLS, *PROCESSES]), signal.SIGHUP, id="before"),
+        pytest.param([*TORCH, *before(TORCH)], signal.SIGTERM, id="torch", marks=pytest.mark.ci),
+        pytest.param([*TORCH, "spawn grain"], signal.SIGHUP, id="hangup", marks=pytest.mark.ci),
+    ],
+)
+def test_a_signal_to_every_process_of_a_job_with_workers_saves(tmp_path, loaders, number):
+    with jobs.Job("tests.guarantees.loader_job", [tmp_path, *loaders]) as job:
+        job.wait_for("training")
+        os.killpg(job.process.pid, number)
+        finish_without_orphans(job, 143)
+    [step] = jaxckpt.steps(tmp_path)
+    assert jaxckpt.load(tmp_path) == {"batches": [step - 1] * len(loaders)}
+
+
+@pytest.mark.ci
+def test_workers_that_got_no_signal_do_not_hold_up_the_exit(tmp_path):
+    with jobs.Job("tests.guarantees.loader_job", [tmp_path, "fork process"]) as job:
+        job.wait_for("training")
+        job.process.terminate()
+        finish_without_orphans(job, 143)
+    assert len(jaxckpt.steps(tmp_path)) == 1
+
+
+def test_starting_and_nested_workers_survive_and_one_that_trains_saves(tmp_path):
+    run_scene("awkward_moments", tmp_path, status=143)
+    assert jaxckpt.steps(tmp_path / "run") == [1]
+
+
+def test_workers_and_their_programs_keep_their_signals(tmp_path):
+    run_scene("no_harm", tmp_path)
+
+
+def test_a_worker_can_always_be_terminated(tmp_path):
+    run_scene("terminate", tmp_path)
+
+
+@pytest.mark.ci
+def test_a_signal_to_one_worker_ends_that_worker(tmp_path):
+    run_scene("lone_signal", tmp_path)
+
+
+def test_a_worker_does_not_keep_the_programs_own_handler_from_ending_it(tmp_path):
+    run_scene("own_handler", tmp_path, status=3)
+    assert jaxckpt.steps(tmp_path / "run") == [2]
+
+
+def test_a_job_that_is_ended_at_once_leaves_no_worker_behind(tmp_path):
+    run_scene("ended_at_once", tmp_path, status=143)
+
+
+def test_no_signalled_worker_outlives_a_parent_that_is_killed(tmp_path):
+    run_scene("killed_parent", tmp_path, status=-signal.SIGKILL)
