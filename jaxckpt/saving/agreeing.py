@@ -1,5 +1,6 @@
 """A save's first round: the hosts compare what they were given, and host 0 admits the step."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from jaxckpt.cluster import Cluster
 from jaxckpt.format import names
 from jaxckpt.format.attempt import Attempt
 from jaxckpt.format.manifest import Manifest
-from jaxckpt.saving import checks
+from jaxckpt.saving import checks, host_provenance
 from jaxckpt.saving.describe import Description
 from jaxckpt.saving.destinations import Destination
 from jaxckpt.saving.labels import Labels
@@ -67,13 +68,14 @@ def agree(
             step,
             wishes,
             partial_sums(metrics),
+            host_provenance.digest_of(description.provenance) if cluster.count > 1 else "",
             *(checks.fingerprints(description) if cluster.count > 1 else ("", "")),
         ]
 
     def admit(reports: list[Any]) -> list[Any]:
         nonlocal manifest, existing
         assert description is not None
-        steps, all_wishes, sums, outlines, copies = zip(*reports, strict=True)
+        steps, all_wishes, sums, provenances, outlines, copies = zip(*reports, strict=True)
         checks.check_together(steps, description)
         joined = Wishes(*map(max, zip(*all_wishes, strict=True)))
         follows, existing, earlier = destination.admit(step)
@@ -93,6 +95,7 @@ def agree(
         odd_host = next((host for host, each in enumerate(outlines) if each != outlines[0]), 0)
         return [
             odd_host,
+            len(set(provenances)) > 1,
             manifest.token,
             joined,
             len(set(copies)) == 1,
@@ -102,10 +105,13 @@ def agree(
         ]
 
     answer = cluster.together("save", report, admit)
-    odd_host, token, joined, copies_match, repeats, follows, earlier = answer
+    odd_host, statics_differ, token, joined, copies_match, repeats, follows, earlier = answer
     assert description is not None
     if odd_host:
         checks.explain_different_trees(cluster, description, odd_host)
+    if statics_differ:
+        provenance = host_provenance.of_all_hosts(cluster, description.provenance)
+        manifest = manifest and dataclasses.replace(manifest, provenance=provenance)
     attempt = Attempt(destination.location_of(step), token, destination.make_room)
     return Agreement(
         step,

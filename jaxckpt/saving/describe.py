@@ -37,6 +37,7 @@ from jaxckpt.tree.keys import join, key_text, plain_key
 from jaxckpt.tree.levels import assemble
 from jaxckpt.tree.patterns import Replicated, Subtrees
 from jaxckpt.tree.per_host import PerHost
+from jaxckpt.tree.recording import provenance_of
 from jaxckpt.tree.stored_types import SCALAR_TYPES, HostValues, Kind, Notes, Opaque
 from jaxckpt.wording import worded
 
@@ -168,8 +169,9 @@ def in_hand(tree: Any) -> TreeInHand:
             return HostValues([walk.stored(Flat(leaf.value.value), on_leaf)] * job_size()[1])
         return walk.common_leaf(leaf)
 
-    stored = walk.stored(Flat(tree), on_leaf)
-    return TreeInHand(stored, walk.is_keyed)
+    flat = Flat(tree)
+    stored = walk.stored(flat, on_leaf)
+    return TreeInHand(stored, walk.is_keyed, provenance_of([flat]).to_plain())
 
 
 @dataclasses.dataclass
@@ -240,6 +242,7 @@ class _Walk:
             pickled,
             self._flats,
             self.is_keyed,
+            provenance_of(self._flats.values()).to_plain(),
         )
 
     def check_all_replicated_are_in(self, flat: Flat) -> None:
