@@ -30,6 +30,7 @@ Metrics = dict[str, jax.Array]
 class GAN(runner.Experiment[GANState]):
     replicated = True
     best_metric = "pixel_pca_frechet"
+    best_mode = "min"
     default_max_steps = 6000
     default_eval_interval = 500
     config_flags: ClassVar[Mapping[str, str]] = {"data": DATA_HELP}

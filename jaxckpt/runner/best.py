@@ -15,7 +15,7 @@ from jaxckpt.run.listing import step_location
 from jaxckpt.runner.checkpoint_flags import checkpointer_from_flags
 from jaxckpt.runner.console import say
 from jaxckpt.runner.experiment import Experiment
-from jaxckpt.runner.results import best_metric_name
+from jaxckpt.runner.results import best_metric_name, best_mode
 from jaxckpt.storage import Location
 
 
@@ -25,6 +25,7 @@ class BestStep:
     def __init__(self, folder: Location, kind: type[Experiment[Any]], hosts: Cluster) -> None:
         self._folder = folder
         self._kind = kind
+        self._mode = best_mode(kind)
         self._hosts = hosts
 
     def offer(self, restored: Restored, scores: Mapping[str, float]) -> None:
@@ -38,7 +39,7 @@ class BestStep:
             return
         best = checkpointer_from_flags(
             directory=str(self._folder),
-            keep=Keep(last=1, metric=metric, mode=self._kind.best_mode),
+            keep=Keep(last=1, metric=metric, mode=self._mode),
             replicated=self._kind.replicated,
         )
         with contextlib.closing(best):
@@ -51,7 +52,7 @@ class BestStep:
             to_beat = info(str(self._folder)).metrics.get(metric, math.nan)
         except (NotFoundError, CorruptError):
             to_beat = math.nan
-        is_no_better = score >= to_beat if self._kind.best_mode == "min" else score <= to_beat
+        is_no_better = score >= to_beat if self._mode == "min" else score <= to_beat
         if math.isnan(score) or is_no_better:
             return False
         # After a rewind the old best can be a later step, which no save may undercut.

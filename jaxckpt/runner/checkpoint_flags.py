@@ -7,6 +7,7 @@ from absl import flags
 
 from jaxckpt.checkpointer import Checkpointer
 from jaxckpt.policy import Keep
+from jaxckpt.runner.typed_values import DOUBLE_QUOTES, SINGLE_QUOTES
 from jaxckpt.text import parse_size
 
 # The flags then count as the calling program's own, and its --help lists them.
@@ -14,6 +15,10 @@ flags.disclaim_key_flags()
 
 _FOR_MEMORY = ("staging", "host_memory")
 _YIELDING = (*_FOR_MEMORY, "reuse", "max_failed_saves")
+_NOT_EXPANDED = (
+    "starts with a $ or a quote that no shell has replaced. Give the folder itself, or put ./ in "
+    "front if that is its name"
+)
 
 
 class _YieldingFlag(flags.Flag[Any]):
@@ -46,8 +51,8 @@ def define_checkpoint_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None
         >>> from absl import flags
         >>> from jaxckpt import runner
         >>> runner.define_checkpoint_flags(values := flags.FlagValues())
-        >>> values["keep"].default
-        '2'
+        >>> values["save_checkpoint_interval"].default
+        300.0
     """
     flags.DEFINE_string(
         "checkpoint_dir",
@@ -62,14 +67,24 @@ def define_checkpoint_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None
         flag_values=flag_values,
     )
     flags.DEFINE_integer(
-        "save_every_steps", None, "Also save at each multiple of this step.", 1, None, flag_values
+        "save_every_steps",
+        None,
+        "Also save at each multiple of this step. 0 for none.",
+        lower_bound=0,
+        flag_values=flag_values,
     )
-    flags.DEFINE_string("keep", "2", "How many of the newest steps to keep, or 'all'.", flag_values)
+    flags.DEFINE_string(
+        "keep",
+        None,
+        "How many of the newest steps to keep, or 'all'. By default as the run does, or else 2.",
+        flag_values,
+    )
     flags.DEFINE_integer(
         "keep_every_steps",
         None,
-        "Also keep, for good, the first step saved at or after each multiple of this.",
-        lower_bound=1,
+        "Also keep, permanently, the first step saved at or after each multiple of this. "
+        "Beside --keep, 0 adds no more such steps.",
+        lower_bound=0,
         flag_values=flag_values,
     )
     flags.DEFINE_bool(
@@ -112,6 +127,7 @@ def define_checkpoint_flags(flag_values: flags.FlagValues = flags.FLAGS) -> None
             flags.DEFINE_flag(flag, flag_values)
     for name, is_valid, message in (
         ("checkpoint_dir", lambda path: path and path.strip(), "must name the run's folder"),
+        ("checkpoint_dir", _is_expanded, _NOT_EXPANDED),
         ("save_checkpoint_interval", lambda secs: secs >= 0, "must be 0 or more seconds"),
         ("keep", _is_keep, "must be a whole number of at least 1, or 'all'"),
         ("host_timeout", lambda secs: 0 < secs < 1e9, "must be more than 0 seconds, and finite"),
@@ -123,7 +139,7 @@ def checkpointer_from_flags(
     flag_values: flags.FlagValues = flags.FLAGS,
     *,
     best_metric: str | None = None,
-    best_mode: Literal["min", "max"] = "min",
+    best_mode: Literal["min", "max"] | None = None,
     **options: Any,
 ) -> Checkpointer:
     """Makes the `Checkpointer` that the flags of `define_checkpoint_flags` describe.
@@ -131,7 +147,8 @@ def checkpointer_from_flags(
     Args:
         flag_values: The parsed flags, if not absl's own `FLAGS`.
         best_metric: Also keep the step that is best by this metric.
-        best_mode: "min" or "max": whether the lowest or the highest value is best.
+        best_mode: "min" or "max": whether the lowest or the highest value is best. It may be left
+            out for a well-known name, such as "loss" or "accuracy".
         **options: More arguments for `Checkpointer`, such as `replicated`. They win over the flags.
 
     Returns:
@@ -139,6 +156,7 @@ def checkpointer_from_flags(
 
     Raises:
         absl.flags.UnparsedFlagAccessError: The flags are not parsed yet.
+        ValueError: There is no `best_mode`, and the name of `best_metric` does not tell it.
 
     Example:
         >>> from absl import flags
@@ -151,16 +169,16 @@ def checkpointer_from_flags(
     """
     interval = flag_values.save_checkpoint_interval
     keep = Keep(
-        last=None if flag_values.keep == "all" else int(flag_values.keep),
-        every_steps=flag_values.keep_every_steps,
+        last=_keep_last(flag_values.keep),
+        every_steps=flag_values.keep_every_steps or None,
         best=1 if best_metric else 0,
         metric=best_metric,
         mode=best_mode,
     )
     from_flags = {
         "directory": flag_values.checkpoint_dir,
-        "every_secs": interval if 0 < interval < math.inf else None,
-        "every_steps": 1 if interval == 0 else flag_values.save_every_steps,
+        "every_secs": interval or math.inf,
+        "every_steps": 1 if interval == 0 else (flag_values.save_every_steps or None),
         "keep": keep,
         "gather": flag_values.gather,
         "timeout_secs": flag_values.host_timeout,
@@ -177,5 +195,15 @@ def _unless_yielded(flag_values: flags.FlagValues, names: tuple[str, ...]) -> di
     return {flag.name: flag.value for flag in ours if isinstance(flag, _YieldingFlag)}
 
 
+def _keep_last(text: str | None) -> int | Literal["inherit"] | None:
+    if text is None:
+        return "inherit"
+    return None if text == "all" else int(text)
+
+
+def _is_expanded(path: object) -> bool:
+    return not str(path).startswith(("$", *DOUBLE_QUOTES, *SINGLE_QUOTES))
+
+
 def _is_keep(text: object) -> bool:
-    return text == "all" or (str(text).isdecimal() and int(str(text)) > 0)
+    return text in (None, "all") or (str(text).isdecimal() and int(str(text)) > 0)

@@ -2,17 +2,20 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from absl import flags
 from absl.app import UsageError
 from ml_collections import ConfigDict, config_flags
 
+from jaxckpt.redaction import redact
+from jaxckpt.runner import fields
 from jaxckpt.runner.checkpoint_flags import define_checkpoint_flags
-from jaxckpt.runner.config import apply_config_file, check_field
+from jaxckpt.runner.config import apply_config_file, check_field, plain_settings, plain_value
 from jaxckpt.runner.experiment import Experiment
 from jaxckpt.runner.flagfiles import expand_flagfiles, replace_file_flag
+from jaxckpt.runner.settings import CommandLine
 from jaxckpt.trackers.group import TRACKER_NAMES, check_names
 
 flags.disclaim_key_flags()
@@ -24,11 +27,13 @@ _CONFIG_HELP = (
 )
 
 
-def parse_command_line(kind: type[Experiment[Any]], argv: Sequence[str]) -> None:
+def parse_command_line(
+    kind: type[Experiment[Any]], argv: Sequence[str], program_flags: Collection[str] = ()
+) -> CommandLine:
     """Parses into absl's `FLAGS`, after `define_flags`. Any fault is a `UsageError`."""
     config = kind.default_config()
     args = expand_flagfiles(argv[1:])
-    args = _apply_config_files(config, args)
+    args, from_files = _apply_config_files(config, args)
     args = [_spell_out(arg, kind) for arg in args]
     for arg in args:
         if override := re.match(r"--?(?:no)?config\.([^=]*)", arg):
@@ -36,6 +41,7 @@ def parse_command_line(kind: type[Experiment[Any]], argv: Sequence[str]) -> None
     argv = [argv[0], *args]
     try:
         config_flags.DEFINE_config_dict("config", config, _CONFIG_HELP, sys_argv=argv)
+        _redact_help(config)
         FLAGS.register_key_flag_for_module(sys.argv[0], FLAGS["config"])
         left_over = FLAGS(argv)[1:]
         FLAGS["tracker"].value = [name.strip() for name in ",".join(FLAGS.tracker).split(",")]
@@ -43,8 +49,22 @@ def parse_command_line(kind: type[Experiment[Any]], argv: Sequence[str]) -> None
     except (flags.Error, ValueError, TypeError, LookupError) as error:
         raise UsageError(str(error)) from error
     if left_over:
-        raise UsageError(f"unexpected argument {left_over[0]!r}; flags look like --name=value")
+        raise _unexpected(left_over[0], argv)
     _check_job_flags()
+
+    overrides = config_flags.get_override_values(FLAGS["config"])
+    items = {path: value for path, value in overrides.items() if "[" in path}
+    named = [*from_files, *(path for path in overrides if path not in items)]
+    given = [
+        field for field in fields.leaves(config) if any(fields.overlap(field, n) for n in named)
+    ]
+    return CommandLine(given, items, program_flags)
+
+
+def flags_of_program(kind: type[Experiment[Any]]) -> list[str]:
+    """Names the flags of the main module and the experiment's. Call it before `define_flags`."""
+    modules = [sys.argv[0], *(base.__module__ for base in kind.__mro__)]
+    return sorted({flag.name for each in modules for flag in FLAGS.get_key_flags_for_module(each)})
 
 
 def define_flags(kind: type[Experiment[Any]]) -> None:
@@ -76,6 +96,13 @@ def define_flags(kind: type[Experiment[Any]]) -> None:
         "init_step", lambda step: step in (None, "best") or step.isdecimal(), "not a step or 'best'"
     )
     flags.DEFINE_list("init_skip", [], "Parts of the state that --init_from leaves as they are.")
+    flags.DEFINE_enum(
+        "on_resize",
+        None,
+        ["first", "reset"],
+        "For a resume on another number of hosts or devices: values that differed between them "
+        "all take the first one's, or start anew as init() makes them.",
+    )
     flags.DEFINE_string("coordinator_address", None, "HOST:PORT of process 0 of the job.")
     flags.DEFINE_integer("num_processes", None, "How many processes the job has.", 1)
     flags.DEFINE_integer("process_id", None, "Which of them this one is, from 0.", 0)
@@ -86,16 +113,34 @@ def define_flags(kind: type[Experiment[Any]]) -> None:
         flags.DEFINE_string(name, None, f"{text} Short for --config.{name}.")
 
 
-def _apply_config_files(config: ConfigDict, args: Sequence[str]) -> list[str]:
-    """Takes each `--config=FILE` out of `args`, so overrides win wherever they stand."""
+def _apply_config_files(config: ConfigDict, args: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Takes each `--config=FILE` out of `args`, so overrides win wherever they stand.
+
+    Returns the other arguments, and the fields that the files name.
+    """
+    named: list[str] = []
 
     def apply(file: str) -> list[str]:
         if not file:
             raise UsageError("--config needs the name of a file")
-        apply_config_file(config, file)
+        named.extend(apply_config_file(config, file))
         return []
 
-    return replace_file_flag(args, "config", apply)
+    return replace_file_flag(args, "config", apply), named
+
+
+def _redact_help(config: ConfigDict) -> None:
+    """`--help` prints the configuration, in which a file may have put a secret."""
+    redacted = plain_settings(config)["config"]
+    if redacted != plain_value(config):
+        FLAGS["config"].default_as_str = repr(redacted)
+
+
+def _unexpected(argument: str, argv: Sequence[str]) -> UsageError:
+    before = argv[argv.index(argument, 1) - 1].rstrip("=")
+    # A space after `--api_key=` leaves the key as an argument of its own.
+    shown = redact([before, argument])[1]
+    return UsageError(f"unexpected argument {shown!r}; flags look like --name=value")
 
 
 def _spell_out(arg: str, kind: type[Experiment[Any]]) -> str:
@@ -106,6 +151,8 @@ def _spell_out(arg: str, kind: type[Experiment[Any]]) -> str:
 def _check_job_flags() -> None:
     if not FLAGS.init_from and (FLAGS.init_step or FLAGS.init_skip):
         raise UsageError("--init_step and --init_skip need --init_from")
+    if FLAGS.keep_every_steps == 0 and FLAGS.keep is None:
+        raise UsageError("--keep_every_steps=0 needs --keep, or the run's own rules would apply")
     address, count, index = FLAGS.coordinator_address, FLAGS.num_processes, FLAGS.process_id
     given = [value is not None for value in (address, count, index)]
     alone = count == 1 and not index

@@ -7,7 +7,7 @@ import operator
 import re
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from absl.app import UsageError
 from ml_collections import ConfigDict
 
 from jaxckpt.redaction import redact
+from jaxckpt.runner.fields import leaves
 from jaxckpt.runner.flagfiles import read_text
 from jaxckpt.runner.json_files import parse_json
 from jaxckpt.runner.yaml_files import LineError, Unquoted, parse_yaml
@@ -46,7 +47,7 @@ def apply_config_file(config: ConfigDict, argument: str) -> list[str]:
 
 def check_field(config: ConfigDict, name: str, where: object) -> None:
     """Refuses a dotted name that is not in `config`, and suggests one that is."""
-    known = dict(_fields(config.to_dict()))
+    known = leaves(config)
     plain = name.partition("[")[0]
     if isinstance(known.get(name), list):
         raise UsageError(
@@ -57,28 +58,24 @@ def check_field(config: ConfigDict, name: str, where: object) -> None:
         raise _unknown_field(name, list(known), where)
 
 
-def plain_settings(config: ConfigDict, **more: Any) -> dict[str, Any]:
-    """A form that JSON holds, and that is the same in every process."""
-    text = to_json({"config": config.to_dict(), **more})
-    return dict(json.loads(re.sub(r" at 0x[0-9a-f]+>", ">", text)))
+def plain_settings(config: ConfigDict, /, **more: Any) -> dict[str, Any]:
+    """Returns the settings as plain values, with their secrets redacted."""
+    return dict(redact(plain_value({"config": config.to_dict(), **more})))
+
+
+def plain_value(value: Any) -> Any:
+    """Returns a form that JSON holds, and that is the same in every process."""
+    return json.loads(re.sub(r" at 0x[0-9a-f]+>", ">", to_json(value)))
 
 
 def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
     """One line for each setting that differs, such as `config.width: 32 -> 64`."""
-    old, new = ({name: json.dumps(v) for name, v in _fields(s)} for s in (saved, current))
+    old, new = ({name: json.dumps(v) for name, v in leaves(s).items()} for s in (saved, current))
     return [
         f"{name}: {old.get(name, '(not set)')} -> {new.get(name, '(not set)')}"
         for name in sorted(old | new)
         if old.get(name) != new.get(name)
     ]
-
-
-def _fields(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _fields(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _parse(path: Path, text: str, arguments: list[str], config: ConfigDict) -> Any:
@@ -130,7 +127,7 @@ def _merge(config: ConfigDict, given: Any, path: Path, prefix: str) -> list[str]
                 names += _merge(default, value, path, f"{name}.")
                 continue
             names.append(name)
-            converted = _like(default, value, path, name)
+            converted = typed_like(default, value, path, name)
             config[key] = converted
             if isinstance(given, ConfigDict) and converted is value:
                 # A field that the file computes from another then follows an override of it.
@@ -143,7 +140,7 @@ def _merge(config: ConfigDict, given: Any, path: Path, prefix: str) -> list[str]
     return names
 
 
-def _like(default: Any, value: Any, path: Path, name: str) -> Any:
+def typed_like(default: Any, value: Any, path: Path | str, name: str) -> Any:
     """JSON and YAML have no tuples, and do not tell an int from a float as the program does."""
     if isinstance(default, list | tuple | None) and type(value) in (list, tuple):
         items = [
@@ -175,13 +172,13 @@ def _default_item(defaults: Sequence[Any], at: int, length: int) -> Any:
     return defaults[0] if len(kinds) == 1 else 0.0 if kinds == {int, float} else None
 
 
-def _item_like(default: Any, item: Any, path: Path, name: str) -> Any:
+def _item_like(default: Any, item: Any, path: Path | str, name: str) -> Any:
     """An item of another type stays, as a list may mix them: `[64, "pool", None]`."""
     if isinstance(default, Mapping | ConfigDict) and type(item) is dict:
         fields = {k: _item_like(default.get(k), v, path, f"{name}.{k}") for k, v in item.items()}
         return item if all(map(operator.is_, fields.values(), item.values())) else fields
     try:
-        converted = _like(default, item, path, name)
+        converted = typed_like(default, item, path, name)
         return float(converted) if type(default) is int and type(converted) is str else converted
     except ValueError:
         logging.getLogger("jaxckpt").warning(

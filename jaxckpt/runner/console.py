@@ -11,15 +11,19 @@ from typing import Any
 import jax
 from absl import flags
 from absl import logging as absl_logging
+from ml_collections import ConfigDict
 from tqdm import tqdm
 from tqdm.contrib import DummyTqdmFile
 
-from jaxckpt.runner.config import differences
+from jaxckpt.redaction import REDACTED, redact, redact_text
+from jaxckpt.runner import fields
 from jaxckpt.text import counted, printable, printable_lines, size_text
 
 logger = logging.getLogger("jaxckpt.runner")
 
 _TALKATIVE = tuple(f"{os.sep}{name}{os.sep}" for name in ("jax/_src", "orbax", "grain/_src"))
+_SHORTEST_SECRET = 6
+"""Replacing a shorter one wherever it occurs would garble ordinary words."""
 
 
 def quiet_logs(*, only_warnings: bool = False) -> None:
@@ -34,17 +38,20 @@ def quiet_logs(*, only_warnings: bool = False) -> None:
 
 
 def say(message: str, level: int = logging.INFO) -> None:
-    logger.log(level, "%s", printable_lines(message))
+    logger.log(level, "%s", printable_lines(redact_text(message)))
 
 
-def say_differences(
-    metadata: Mapping[str, Any], settings: Mapping[str, Any], *, but: str = ""
-) -> None:
-    saved = metadata.get("settings")
-    if not isinstance(saved, Mapping):  # not the runner's step
-        return
-    for line in differences({k: v for k, v in saved.items() if k != but}, settings):
-        say(f"differs from the saved step: {line}")
+def without_secrets(text: str) -> str:
+    """Also hides this job's own secret settings, which an error of the experiment may repeat."""
+    settings = flags.FLAGS.flag_values_dict()
+    if isinstance(settings.get("config"), ConfigDict):
+        settings["config"] = settings["config"].to_dict()
+    redacted = fields.leaves(redact(settings))
+    for name, value in fields.leaves(settings).items():
+        is_secret = isinstance(value, str) and redacted.get(name) == REDACTED
+        if is_secret and len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, REDACTED)
+    return redact_text(text)
 
 
 def describe(metrics: Mapping[str, Any]) -> str:

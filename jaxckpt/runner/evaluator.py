@@ -1,6 +1,7 @@
 """The evaluator job: follows a run, judges each new step, and keeps the best."""
 
 import contextlib
+import copy
 import logging
 import math
 import time
@@ -11,13 +12,20 @@ from absl import flags
 from jaxckpt.checkpointer import Checkpointer
 from jaxckpt.cluster import Cluster
 from jaxckpt.errors import CorruptError, NotFoundError, Preempted
-from jaxckpt.functions import info
 from jaxckpt.runner.best import BestStep
 from jaxckpt.runner.checkpoint_flags import checkpointer_from_flags
-from jaxckpt.runner.config import plain_settings
-from jaxckpt.runner.console import say, say_differences
+from jaxckpt.runner.console import say
 from jaxckpt.runner.experiment import Experiment
+from jaxckpt.runner.record import read_record
 from jaxckpt.runner.results import Interrupted, evaluate
+from jaxckpt.runner.settings import (
+    CommandLine,
+    Settings,
+    agree,
+    inherit,
+    inherit_flag,
+    say_changes,
+)
 from jaxckpt.runner.start_up import StartUp
 from jaxckpt.runner.watchlist import Watchlist
 from jaxckpt.storage import locate
@@ -25,46 +33,97 @@ from jaxckpt.trackers.group import TrackerGroup
 
 FLAGS = flags.FLAGS
 
+_EVALUATOR_FLAGS = ("seed", "max_steps", "tracker", "eval_timeout")
 
-def evaluate_run(kind: type[Experiment[Any]], start_up: StartUp) -> None:
+
+def evaluate_run(kind: type[Experiment[Any]], command_line: CommandLine, start_up: StartUp) -> None:
     run = checkpointer_from_flags(read_only=True, replicated=kind.replicated)
     with start_up.handing_over_to(run):
         try:
-            _Evaluator(kind, run).follow()
+            _Evaluator(kind, command_line, run).follow()
         except Interrupted:
             say("preempted; a restart goes on with the first step that is not evaluated")
             raise Preempted from None
 
 
 class _Evaluator:
-    def __init__(self, kind: type[Experiment[Any]], run: Checkpointer) -> None:
+    """Judges each step with the settings that it was trained with, but for the evaluator's own.
+
+    So the experiment is built only once there is a step, and again when the settings change.
+    """
+
+    def __init__(
+        self, kind: type[Experiment[Any]], command_line: CommandLine, run: Checkpointer
+    ) -> None:
+        self._kind = kind
+        self._command_line = command_line
         self._run = run
         self._hosts = Cluster.of_job(FLAGS.host_timeout)
         self._folder = locate(FLAGS.checkpoint_dir)
-        self._settings = plain_settings(FLAGS.config, seed=FLAGS.seed)
-        self._experiment = kind(FLAGS.config, seed=FLAGS.seed, max_steps=FLAGS.max_steps)
         # Only host 0 uses it, and tells the others.
         self._watchlist = Watchlist(self._folder)
         self._best = BestStep(self._folder / "best", kind, self._hosts)
-        self._has_compared_settings = False
+        self._parsed_config = FLAGS.config
+        self._own_given: dict[str, Any] = {}
+        self._settings: Settings | None = None
+        self._experiment: Experiment[Any]
+        self._like: Any = None
 
     def follow(self) -> None:
-        done = self._hosts.from_host_0("read what is evaluated", self._watchlist.open)
+        done, self._own_given = self._hosts.from_host_0(
+            "read what is evaluated", lambda: (self._watchlist.open(), self._watchlist.given)
+        )
+        # The other settings wait for the first step, but this one limits that wait.
+        inherit_flag("eval_timeout", self._own_given)
         say(f"following {self._folder}" + (f", evaluated up to step {done}" if done else ""))
-        state = self._experiment.init()
-        with TrackerGroup(
-            FLAGS.tracker, FLAGS.checkpoint_dir, job="eval", step=done, config=self._settings
-        ) as trackers:
+        with contextlib.ExitStack() as stack:
+            trackers = None
             while (step := self._wait_for_step()) is not None:
+                settings = self._prepare_for(step)
+                if trackers is None:
+                    trackers = stack.enter_context(self._open_trackers(done, settings))
                 if step <= done:
                     say(f"the run has gone back to step {step}")
                     trackers.resume(max(step - 1, 0))
-                state = self._judge(step, state, trackers)
+                self._judge(step, trackers)
                 # Remembered last: a kill before this repeats the evaluation, and loses nothing.
                 trackers.flush()
-                self._hosts.from_host_0("remember the step", self._watchlist.mark_done)
+                self._hosts.from_host_0(
+                    "remember the step", lambda: self._watchlist.mark_done(self._own_given)
+                )
                 done = step
         say(f"the run's last step, {done}, is evaluated")
+
+    def _open_trackers(self, step: int, settings: Settings) -> TrackerGroup:
+        return TrackerGroup(
+            FLAGS.tracker, FLAGS.checkpoint_dir, job="eval", step=step, config=settings.plain
+        )
+
+    def _prepare_for(self, step: int) -> Settings:
+        """Takes on the settings of `step`, and builds the experiment if they are new."""
+        record = read_record(self._kind, self._hosts, step)
+        trainers = dict(record.given) if record else {}
+        trainers.pop("tracker", None)  # Each of the two jobs reports where it was told to.
+        FLAGS["config"].value = copy.deepcopy(self._parsed_config)
+        earlier = trainers | self._own_given
+        settings = inherit(self._kind, self._command_line, earlier, _EVALUATOR_FLAGS, record)
+        settings = agree(self._hosts, settings)
+        if self._settings is not None and repr(settings.given) == repr(self._settings.given):
+            return settings
+        self._settings = settings
+        # --max_steps only tells this one job where to stop, and the seed is always the trainer's.
+        not_own = {"seed", "max_steps", *settings.inherited} - self._own_given.keys()
+        self._own_given = {
+            name: value
+            for name, value in settings.given.items()
+            if name not in not_own and repr(trainers.get(name, ...)) != repr(value)
+        }
+        if record:
+            say_changes(record.settings, settings, but="max_steps")
+        self._like = None  # The devices may have no room for two states.
+        self._experiment = self._kind(FLAGS.config, seed=FLAGS.seed, max_steps=FLAGS.max_steps)
+        self._like = self._experiment.init()
+        return settings
 
     def _wait_for_step(self) -> int | None:
         """The next step to evaluate, or None after the run's last."""
@@ -88,31 +147,22 @@ class _Evaluator:
             time.sleep(0.2 if self._folder.local_path else 2)
         raise Interrupted
 
-    def _judge(self, step: int, like: Any, trackers: TrackerGroup) -> Any:
-        """Evaluates `step`, and returns its state as the next template."""
-        if not self._has_compared_settings:
-            self._has_compared_settings = True
-            self._hosts.from_host_0("compare the settings", self._compare_settings)
+    def _judge(self, step: int, trackers: TrackerGroup) -> None:
+        """Evaluates `step`, and keeps its state as the next template."""
         try:
-            restored = self._run.restore(like, step=step)
+            restored = self._run.restore(self._like, step=step)
         except NotFoundError:
             restored = None
         except CorruptError as error:
             if self._hosts.from_host_0("judge the damage", self._watchlist.next_is_last):
                 raise
             say(f"passing over step {step}: {error}", logging.WARNING)
-            return like
+            return
         if restored is None:
             say(f"step {step} was deleted before its turn; a larger --keep gives more time")
-            return like
-        state = restored.state
+            return
+        self._like = state = restored.state
         scores = evaluate(
-            self._experiment, state, step, self._folder, trackers, self._run.preempted
+            self._experiment, state, step, self._folder, trackers, self._hosts, self._run.preempted
         )
         self._best.offer(restored, scores)
-        return state
-
-    def _compare_settings(self) -> None:
-        with contextlib.suppress(NotFoundError, CorruptError):
-            saved = info(FLAGS.checkpoint_dir).metadata
-            say_differences(saved, self._settings, but="max_steps")

@@ -19,7 +19,7 @@ class Experiment(abc.ABC, Generic[State]):
     Raise `absl.app.UsageError` for bad input, and the runner ends with that one line.
 
     Args:
-        config: `default_config()`, as `--config` changed it.
+        config: `default_config()`, as this job and the run's earlier ones changed it.
         seed: That of `--seed`.
         max_steps: That of `--max_steps`.
 
@@ -49,8 +49,9 @@ class Experiment(abc.ABC, Generic[State]):
     #: `True`, or the names of the subtrees that carry `pmap`'s device axis.
     replicated: ClassVar[bool | Sequence[str]] = False
     #: The result of `evaluate` that picks the best step, and whether it should be low or high.
+    #: The mode may be left out for a well-known name, such as "loss" or "accuracy".
     best_metric: ClassVar[str | None] = None
-    best_mode: ClassVar[Literal["min", "max"]] = "min"
+    best_mode: ClassVar[Literal["min", "max"] | None] = None
     #: The defaults of `--max_steps` and `--eval_interval`.
     default_max_steps: ClassVar[int] = 1000
     default_eval_interval: ClassVar[int] = 1000
@@ -92,7 +93,7 @@ class Experiment(abc.ABC, Generic[State]):
 
         Returns:
             The new state, and numbers to log. Leave those on the devices: they are fetched only to
-            be logged or saved, and a device axis is averaged.
+            be logged or saved. A device axis is averaged, also one that is sharded across hosts.
         """
 
     def evaluate(self, state: State) -> Mapping[str, Any]:

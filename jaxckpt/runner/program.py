@@ -14,10 +14,11 @@ from absl import app, flags
 
 from jaxckpt import jax_versions, wording
 from jaxckpt.errors import CheckpointError, Preempted
-from jaxckpt.runner.command_line import define_flags, parse_command_line
-from jaxckpt.runner.console import quiet_logs
+from jaxckpt.runner.command_line import define_flags, flags_of_program, parse_command_line
+from jaxckpt.runner.console import quiet_logs, without_secrets
 from jaxckpt.runner.evaluator import evaluate_run
 from jaxckpt.runner.experiment import Experiment
+from jaxckpt.runner.settings import CommandLine
 from jaxckpt.runner.start_up import StartUp
 from jaxckpt.runner.training import train
 from jaxckpt.text import printable_lines
@@ -37,7 +38,7 @@ def main(experiment: type[Experiment[Any]], argv: Sequence[str] | None = None) -
 
     Raises:
         SystemExit: With 0 for a finished run, 143 for one that was preempted and is saved, 2 for a
-            bad flag or bad input, and 1 for any other failure.
+            bad flag, bad input or the settings of another run, and 1 for any other failure.
 
     Example:
         >>> import contextlib, jaxckpt
@@ -53,26 +54,26 @@ def main(experiment: type[Experiment[Any]], argv: Sequence[str] | None = None) -
         10
     """
 
-    def parse(args: list[str]) -> list[str]:
+    def parse(args: list[str]) -> CommandLine:
         try:
-            parse_command_line(experiment, args)
+            return parse_command_line(experiment, args, program_flags)
         except app.UsageError as error:
             _fail(" ".join(str(error).split()), _USAGE_STATUS)
-        return args[:1]
 
+    program_flags = flags_of_program(experiment)
     define_flags(experiment)
     with wording.for_program("runner"), StartUp() as start_up:
         arguments = None if argv is None else list(argv)
-        app.run(lambda _: _run(experiment, start_up), arguments, flags_parser=parse)
+        app.run(functools.partial(_run, experiment, start_up), arguments, flags_parser=parse)
 
 
-def _run(kind: type[Experiment[Any]], start_up: StartUp) -> None:
+def _run(kind: type[Experiment[Any]], start_up: StartUp, command_line: CommandLine) -> None:
     try:
         quiet_logs()
         _join_job(start_up)
         if jax.process_index() != 0:
             quiet_logs(only_warnings=True)
-        (train if FLAGS.mode == "train" else evaluate_run)(kind, start_up)
+        (train if FLAGS.mode == "train" else evaluate_run)(kind, command_line, start_up)
     except Preempted:
         # A scheduler signals each host in turn, and a late signal must not end one at the exit
         # barrier: JAX would then abort the others.
@@ -87,9 +88,11 @@ def _run(kind: type[Experiment[Any]], start_up: StartUp) -> None:
         _fail("interrupted; the same command resumes from the last save", 130)
     except (Exception, SystemExit) as error:
         is_success = isinstance(error, SystemExit) and not error.code
-        if is_success or not jax.distributed.is_initialized():
+        report = traceback.format_exc()
+        redacted = without_secrets(report)
+        if is_success or (redacted == report and not jax.distributed.is_initialized()):
             raise
-        traceback.print_exc()
+        print(redacted, end="", file=sys.stderr)
         _exit(1)
 
 
@@ -119,7 +122,7 @@ def _join_job(start_up: StartUp) -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"error: {printable_lines(message)}", file=sys.stderr)
+    print(f"error: {printable_lines(without_secrets(message))}", file=sys.stderr)
     _exit(status)
 
 

@@ -10,13 +10,16 @@ import jax
 import numpy as np
 from absl.app import UsageError
 
+from jaxckpt.cluster import Cluster
 from jaxckpt.errors import CheckpointError
+from jaxckpt.metric_names import Mode, mode_of
 from jaxckpt.runner.console import describe, say
 from jaxckpt.runner.experiment import Experiment
+from jaxckpt.saving.metrics import partial_sums, with_means_of_all_hosts
 from jaxckpt.storage import Location
 from jaxckpt.trackers.group import TrackerGroup
 from jaxckpt.trackers.images import Picture, to_pictures
-from jaxckpt.trackers.values import flatten
+from jaxckpt.trackers.values import named_values, to_scalar
 
 _SMALLEST_TILE = 32
 _MARGIN = (6, 6)
@@ -31,14 +34,45 @@ def best_metric_name(kind: type[Experiment[Any]]) -> str | None:
     return kind.best_metric and f"eval/{kind.best_metric}"
 
 
-def to_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Flat Python numbers. A device axis is averaged over this host's devices."""
-    flat = flatten(metrics)
-    for name, value in flat.items():
-        if not isinstance(value, int | float):
-            found = f"{type(value).__name__}{list(getattr(value, 'shape', ())) or ''}"
-            raise UsageError(f"the metric {name} must be one number, or one per device: {found}")
-    return flat
+def best_mode(kind: type[Experiment[Any]]) -> Mode | None:
+    """Returns whether the experiment's `best_metric` should be low or high; None if it has none."""
+    if not kind.best_metric:
+        return None
+    mode = kind.best_mode or mode_of(kind.best_metric)
+    if mode not in ("min", "max"):
+        raise UsageError(
+            f'give {kind.__name__} a best_mode, "min" or "max", to say whether the lowest or the '
+            f"highest {kind.best_metric!r} is best"
+        )
+    return mode
+
+
+def to_numbers(metrics: Mapping[str, Any], hosts: Cluster) -> dict[str, float]:
+    """Returns flat Python numbers, with each device axis averaged. All hosts must call it."""
+    values = named_values(metrics)
+    numbers = {name: _own_number(name, value) for name, value in values.items()}
+    if hosts.count > 1:
+        numbers |= hosts.together("average the metrics", lambda: partial_sums(values), _means)
+    return numbers
+
+
+def _own_number(name: str, value: Any) -> float:
+    """Returns NaN in place of a mean that takes all hosts to compute."""
+    number = math.nan if _is_sharded_across_hosts(value) else to_scalar(value)
+    if not isinstance(number, int | float):
+        found = f"{type(value).__name__}{list(getattr(value, 'shape', ())) or ''}"
+        raise UsageError(f"the metric {name} must be one number, or one per device: {found}")
+    return number
+
+
+def _means(sums: list[Any]) -> dict[str, float]:
+    return with_means_of_all_hosts(dict.fromkeys(sums[0], math.nan), sums, is_last_chance=False)
+
+
+def _is_sharded_across_hosts(value: Any) -> bool:
+    if not isinstance(value, jax.Array) or value.ndim != 1:
+        return False
+    return not (value.is_fully_addressable or value.is_fully_replicated)
 
 
 def evaluate(
@@ -47,6 +81,7 @@ def evaluate(
     step: int,
     folder: Location,
     trackers: TrackerGroup,
+    hosts: Cluster,
     preempted: Callable[[], bool],
 ) -> dict[str, float]:
     """Evaluates on every host, and reports on host 0. It may raise `Interrupted`."""
@@ -57,7 +92,7 @@ def evaluate(
 
     experiment._poll = poll
     try:
-        metrics = to_numbers({"eval": experiment.evaluate(state)})
+        metrics = to_numbers({"eval": experiment.evaluate(state)}, hosts)
         pictures = experiment.pictures(state)
     finally:
         experiment._poll = None

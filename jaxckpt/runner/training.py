@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,34 +12,44 @@ from absl.app import UsageError
 
 from jaxckpt.checkpointer import Checkpointer
 from jaxckpt.cluster import Cluster
-from jaxckpt.errors import CheckpointError, MismatchError, NotFoundError, Preempted
+from jaxckpt.errors import NotFoundError, Preempted
 from jaxckpt.functions import info
+from jaxckpt.run.saves import Saved
 from jaxckpt.runner.checkpoint_flags import checkpointer_from_flags, memory_options
-from jaxckpt.runner.config import plain_settings
-from jaxckpt.runner.console import describe_cost, say, say_differences, show_progress
+from jaxckpt.runner.console import describe_cost, say, show_progress
 from jaxckpt.runner.experiment import Experiment
-from jaxckpt.runner.results import Interrupted, best_metric_name, evaluate, to_numbers
+from jaxckpt.runner.record import Record, read_record
+from jaxckpt.runner.results import Interrupted, best_metric_name, best_mode, evaluate, to_numbers
+from jaxckpt.runner.settings import (
+    TRAINER_FLAGS,
+    CommandLine,
+    Settings,
+    agree,
+    check_same_config,
+    inherit,
+    say_changes,
+)
 from jaxckpt.runner.start_up import StartUp
 from jaxckpt.storage import locate
 from jaxckpt.text import counted
 from jaxckpt.trackers.group import TrackerGroup
+from jaxckpt.trackers.values import named_values
 
 FLAGS = flags.FLAGS
 
 
-def train(kind: type[Experiment[Any]], start_up: StartUp) -> None:
+def train(kind: type[Experiment[Any]], command_line: CommandLine, start_up: StartUp) -> None:
     started = time.monotonic()
-    checkpointer = checkpointer_from_flags(
-        best_metric=best_metric_name(kind), best_mode=kind.best_mode, replicated=kind.replicated
-    )
+    record, settings = _decide_settings(kind, command_line)
+    trainer = _Trainer(kind, settings)
 
     def say_cost() -> None:
-        cost, secs = checkpointer.cost, time.monotonic() - started
+        cost, secs = trainer.checkpointer.cost, time.monotonic() - started
         say(describe_cost(cost.saves, cost.bytes, cost.blocked_secs, secs))
 
     try:
-        with start_up.handing_over_to(checkpointer):
-            trained = _Trainer(kind, checkpointer).run()
+        with start_up.handing_over_to(trainer.checkpointer):
+            trained = trainer.run(record)
     except Preempted:
         say_cost()
         raise
@@ -48,133 +58,179 @@ def train(kind: type[Experiment[Any]], start_up: StartUp) -> None:
         say_cost()
 
 
+def _decide_settings(
+    kind: type[Experiment[Any]], command_line: CommandLine
+) -> tuple[Record | None, Settings]:
+    """Returns the record of the run's newest checkpoint, and this job's settings."""
+    hosts = Cluster.of_job(FLAGS.host_timeout)
+    record = read_record(kind, hosts)
+    earlier = record.given if record else {}
+    settings = agree(hosts, inherit(kind, command_line, earlier, TRAINER_FLAGS, record))
+    if record:
+        say_changes(record.settings, settings)
+        if record.step >= FLAGS.max_steps:
+            check_same_config(record, settings)
+    return record, settings
+
+
 class _Trainer:
-    def __init__(self, kind: type[Experiment[Any]], checkpointer: Checkpointer) -> None:
-        self._checkpointer = checkpointer
+    """One job's training, from its resume to its last step."""
+
+    def __init__(self, kind: type[Experiment[Any]], settings: Settings) -> None:
+        self.checkpointer = checkpointer_from_flags(
+            best_metric=best_metric_name(kind),
+            best_mode=best_mode(kind),
+            replicated=kind.replicated,
+            on_saved=self._flush_after_save,
+        )
+        self._kind = kind
+        self._hosts = Cluster.of_job(FLAGS.host_timeout)
         self._folder = locate(FLAGS.checkpoint_dir)
-        self._settings = plain_settings(FLAGS.config, seed=FLAGS.seed, max_steps=FLAGS.max_steps)
-        self._experiment = kind(FLAGS.config, seed=FLAGS.seed, max_steps=FLAGS.max_steps)
+        self._settings = settings
+        self._experiment: Experiment[Any]
+        self._trackers: TrackerGroup
         self._state: Any = None
         self._step = 0
+        self._flushed_step = 0
 
-    def run(self) -> bool:
+    def run(self, record: Record | None) -> bool:
         """Returns whether there was anything left to do."""
-        owes_evaluation = self._resume()
+        self._experiment = self._kind(FLAGS.config, seed=FLAGS.seed, max_steps=FLAGS.max_steps)
+        owes_evaluation = self._resume(record)
         if self._step >= FLAGS.max_steps and not owes_evaluation:
             say(f"{self._folder} is finished, at step {self._step}; raise --max_steps to go on")
             return False
-        with TrackerGroup(
-            FLAGS.tracker, FLAGS.checkpoint_dir, step=self._step, config=self._settings
-        ) as trackers:
+        self._trackers = TrackerGroup(
+            FLAGS.tracker, FLAGS.checkpoint_dir, step=self._step, config=self._settings.plain
+        )
+        with self._trackers:
             if owes_evaluation:
-                self._finish_step({}, trackers, with_evaluation=True, is_saved=True)
-            self._loop(trackers)
+                self._evaluate_and_save({}, is_saved=True)
+            self._loop()
         return True
 
-    def _resume(self) -> bool:
+    def _resume(self, record: Record | None) -> bool:
         """Returns whether the evaluation of this step was cut short."""
         fresh = self._experiment.init()
         warm = functools.partial(_warm_start, self._experiment, fresh) if FLAGS.init_from else None
-        try:
-            self._state, self._step = self._checkpointer.resume(fresh, init=warm)
-        except MismatchError:
-            # A changed setting is the usual cause.
-            with contextlib.suppress(CheckpointError):
-                say_differences(info(FLAGS.checkpoint_dir).metadata, self._settings)
-            raise
+        resume = functools.partial(self.checkpointer.resume, fresh, init=warm)
+        if record and record.step >= FLAGS.max_steps and not record.owes_evaluation:
+            # A job that trains nothing has no use for each host's own values.
+            self._state, self._step = resume(on_resize="first")
+            if self._step != record.step:  # That checkpoint was damaged, so there may be work left.
+                self._state, self._step = resume(on_resize=FLAGS.on_resize)
+        else:
+            self._state, self._step = resume(on_resize=FLAGS.on_resize)
         if self._step == 0:
             say(f"starting a new run in {self._folder}, on {_describe_devices()}")
             return False
         say(f"resumed from step {self._step} of {self._folder}, on {_describe_devices()}")
-        saved = Cluster.of_job(FLAGS.host_timeout).from_host_0(
-            "read the saved settings", lambda: info(FLAGS.checkpoint_dir, step=self._step).metadata
+        owes_evaluation = self._hosts.from_host_0(
+            "ask whether the step is evaluated",
+            lambda: info(FLAGS.checkpoint_dir, step=self._step).metadata.get("owes_evaluation"),
         )
-        say_differences(saved, self._settings)
-        return bool(saved.get("owes_evaluation") and FLAGS.eval_interval)
+        return bool(owes_evaluation and FLAGS.eval_interval)
 
-    def _loop(self, trackers: TrackerGroup) -> None:
+    def _loop(self) -> None:
         last, log_every, eval_every = FLAGS.max_steps, FLAGS.log_interval, FLAGS.eval_interval
-        metrics: Mapping[str, Any] = {}
+        metrics: dict[str, Any] = {}
         with show_progress(self._step, last) as progress:
             while self._step < last:
-                earlier = metrics
-                result = self._experiment.step(self._state, self._step)
-                if not (isinstance(result, tuple) and len(result) == 2):
-                    raise UsageError("step() must return the new state and a dict of metrics")
-                self._state, metrics = result
-                self._step += 1
+                earlier, metrics = metrics, self._take_step()
                 _wait_for(earlier)
                 progress.advance()
                 if _is_due(self._step, log_every, last):
-                    numbers = to_numbers(metrics)
-                    trackers.log(numbers, step=self._step)
+                    numbers = to_numbers(metrics, self._hosts)
+                    self._trackers.log(numbers, step=self._step)
                     progress.show(self._step, numbers)
-                self._finish_step(metrics, trackers, _is_due(self._step, eval_every, last))
+                if _is_due(self._step, eval_every, last):
+                    self._evaluate_and_save(metrics)
+                elif self._step == last:
+                    self._save(metrics)
+                else:
+                    self._maybe_save(metrics)
 
-    def _finish_step(
-        self,
-        metrics: Mapping[str, Any],
-        trackers: TrackerGroup,
-        with_evaluation: bool,
-        is_saved: bool = False,
-    ) -> None:
-        checkpointer, step, state = self._checkpointer, self._step, self._state
-        scores: dict[str, float] = {}
-        cut_short, failure = False, None
-        if with_evaluation:
-            try:
-                scores = evaluate(
-                    self._experiment, state, step, self._folder, trackers, checkpointer.preempted
-                )
-            except Interrupted:
-                cut_short = True
-            except Exception as error:
-                # A mistake in the evaluation must not cost the training. A save needs every host.
-                if jax.process_count() > 1 and not isinstance(error, UsageError):
-                    raise
-                cut_short, failure = True, error
+    def _take_step(self) -> dict[str, Any]:
+        """Returns the step's metrics by their names. They stay on the devices."""
+        result = self._experiment.step(self._state, self._step)
+        if not (isinstance(result, tuple) and len(result) == 2 and hasattr(result[1], "items")):
+            raise UsageError("step() must return the new state and a dict of metrics")
+        self._state, metrics = result
+        self._step += 1
+        return named_values(metrics)
 
-        def before_save() -> dict[str, float]:
-            # A resume replays only later steps, so the curve must be stored up to this one.
-            trackers.flush()
-            return to_numbers(metrics) | scores
-
-        metadata = {"settings": self._settings, "owes_evaluation": cut_short}
-        is_last = step >= FLAGS.max_steps
+    def _evaluate_and_save(self, metrics: dict[str, Any], *, is_saved: bool = False) -> None:
+        checkpointer, step = self.checkpointer, self._step
+        scores, failure = self._try_to_evaluate()
+        metrics = metrics | (scores or {})
+        is_last, is_cut_short = step >= FLAGS.max_steps, scores is None
         # Only a saved step can be the best one.
-        if not (is_last or cut_short or (scores and self._experiment.best_metric)):
-            checkpointer.maybe_save(step, state, metrics=_OnDemand(before_save), metadata=metadata)
+        if not (is_last or is_cut_short or self._kind.best_metric):
+            self._maybe_save(metrics)
             return
         # A saved step can differ from the state restored from it, on another number of hosts.
-        checkpointer.save(step, state, metrics=before_save(), metadata=metadata, overwrite=is_saved)
+        self._save(metrics, owes_evaluation=is_cut_short, overwrite=is_saved)
         if failure is not None:
             checkpointer.wait()
             say(f"The evaluation failed. Step {step} is saved in {self._folder}.")
             raise failure
-        if cut_short or (checkpointer.preempted() and not is_last):
+        if is_cut_short or (checkpointer.preempted() and not is_last):
             checkpointer.wait()
             say(f"Stopping on a signal. Step {step} is saved in {self._folder}.")
             raise Preempted(step=step)
 
+    def _try_to_evaluate(self) -> tuple[dict[str, float] | None, Exception | None]:
+        """Returns the scores, or None if a signal came or it failed; and the failure."""
+        try:
+            scores = evaluate(
+                self._experiment,
+                self._state,
+                self._step,
+                self._folder,
+                self._trackers,
+                self._hosts,
+                self.checkpointer.preempted,
+            )
+        except Interrupted:
+            return None, None
+        except Exception as error:
+            # A mistake in the evaluation must not cost the training. A save needs every host.
+            if self._hosts.count > 1 and not isinstance(error, UsageError):
+                raise
+            return None, error
+        return scores, None
 
-class _OnDemand(Mapping[str, float]):
-    """Metrics that are made when they are first read, which `maybe_save` does only to save."""
+    def _maybe_save(self, metrics: dict[str, Any]) -> None:
+        if self.checkpointer.due(self._step):
+            self._flush()
+        metadata = self._metadata(owes_evaluation=False)
+        self.checkpointer.maybe_save(self._step, self._state, metrics=metrics, metadata=metadata)
 
-    def __init__(self, make: Callable[[], Mapping[str, float]]) -> None:
-        self._make = make
+    def _save(
+        self, metrics: dict[str, Any], *, owes_evaluation: bool = False, overwrite: bool = False
+    ) -> None:
+        self._flush()
+        metadata = self._metadata(owes_evaluation=owes_evaluation)
+        self.checkpointer.save(
+            self._step, self._state, metrics=metrics, metadata=metadata, overwrite=overwrite
+        )
 
-    @functools.cached_property
-    def _metrics(self) -> Mapping[str, float]:
-        return self._make()
+    def _metadata(self, *, owes_evaluation: bool) -> dict[str, Any]:
+        return {
+            "settings": self._settings.plain,
+            "given": self._settings.given,
+            "owes_evaluation": owes_evaluation,
+        }
 
-    def __getitem__(self, name: str) -> float:
-        return self._metrics[name]
+    def _flush(self) -> None:
+        """A resume replays only later steps, so the curve must be stored up to the saved one."""
+        self._trackers.flush()
+        self._flushed_step = self._step
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._metrics)
-
-    def __len__(self) -> int:
-        return len(self._metrics)
+    def _flush_after_save(self, saved: Saved) -> None:
+        """Covers the save that follows a signal while the loop hangs, and so cannot flush."""
+        if saved.step > self._flushed_step:
+            self._trackers.flush_unless_busy()
 
 
 def _is_due(step: int, interval: int, last: int) -> bool:

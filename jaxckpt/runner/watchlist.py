@@ -2,7 +2,7 @@
 
 import json
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxckpt.errors import CorruptError, NotFoundError
 from jaxckpt.functions import info, steps
@@ -25,12 +25,16 @@ class Watchlist:
         self._folder = folder
         self._done: list[_Step] = []
         self._next: _Step | None = None
+        self.given: dict[str, Any] = {}
+        """The settings that evaluators were given and that are not the trainer's, as stored."""
 
     def open(self) -> int:
         """Returns the newest step that is done, or 0. It raises if the folder is not writable."""
         file = self._folder / FILE_NAME
         try:
-            entries = json.loads(file.read_bytes())["steps"]
+            content = json.loads(file.read_bytes())
+            entries = content["steps"]
+            self.given = dict(content.get("given", {}))
             self._done = [_Step(int(e["step"]), e["saved_at"], e["max_steps"]) for e in entries]
         except NotFoundError:
             pass
@@ -59,9 +63,10 @@ class Watchlist:
     def next_is_last(self) -> bool:
         return self._next is not None and _is_last(self._next, None)
 
-    def mark_done(self) -> None:
-        """Remembers the step that `next_step` gave."""
+    def mark_done(self, given: dict[str, Any]) -> None:
+        """Remembers the step that `next_step` gave, and the evaluator's own settings for it."""
         assert self._next is not None
+        self.given = given
         self._done.append(self._next)
         self._store()
 
@@ -81,7 +86,8 @@ class Watchlist:
         return _Step(step, found.saved_at, max_steps)
 
     def _store(self) -> None:
-        text = json.dumps({"steps": [done._asdict() for done in self._done]}, indent=1)
+        content = {"steps": [done._asdict() for done in self._done], "given": self.given}
+        text = json.dumps(content, indent=1)
         self._folder.make_folder()
         (self._folder / FILE_NAME).publish_bytes(text.encode(), replace=True)
 

@@ -4,6 +4,7 @@ import collections
 import importlib.util
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -58,6 +59,7 @@ class TrackerGroup:
         names = [name for name in dict.fromkeys(names) if name != "none"]
         check_names(names)
         self._trackers: dict[str, BaseTracker] = {}
+        self._lock = threading.RLock()
         self._failures: collections.Counter[str] = collections.Counter()
         for name in names if jax.process_index() == 0 else ():
             try:
@@ -81,9 +83,18 @@ class TrackerGroup:
     def flush(self) -> None:
         self._each(lambda tracker: tracker.flush())
 
+    def flush_unless_busy(self) -> None:
+        """Flushes from another thread, which must not wait for a loop that hangs in a tracker."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self.flush()
+            finally:
+                self._lock.release()
+
     def close(self) -> None:
-        self._each(lambda tracker: tracker.close())
-        self._trackers.clear()
+        with self._lock:
+            self._each(lambda tracker: tracker.close())
+            self._trackers.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -92,11 +103,12 @@ class TrackerGroup:
         self.close()
 
     def _each(self, call: Callable[[BaseTracker], None]) -> None:
-        for name, tracker in self._trackers.items():
-            try:
-                call(tracker)
-            except Exception as error:
-                self._warn(name, error)
+        with self._lock:
+            for name, tracker in self._trackers.items():
+                try:
+                    call(tracker)
+                except Exception as error:
+                    self._warn(name, error)
 
     def _warn(self, name: str, error: Exception) -> None:
         self._failures[name] += 1

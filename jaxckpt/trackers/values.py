@@ -21,16 +21,23 @@ def flatten(log: Mapping[Any, Any]) -> dict[str, Any]:
     Secrets in text are redacted. Any other value is left as it is, for the tracker to take or
     refuse.
     """
+    flat = {name: to_scalar(value) for name, value in named_values(log).items()}
+    for name, value in flat.items():
+        if isinstance(value, str):
+            flat[name] = redact(value, name)
+    return flat
+
+
+def named_values(log: Mapping[Any, Any]) -> dict[str, Any]:
+    """Joins nested keys with "/", and reads no array."""
     if not hasattr(log, "items"):
         raise TypeError(f"log takes a dict of names and values, not a {type(log).__name__}.")
-    flat: dict[str, Any] = {}
+    named: dict[str, Any] = {}
     for name, value in _leaves(log, ""):
-        if name in flat:
+        if name in named:
             raise ValueError(f"Two logged values have the name {name!r}.")
-        flat[name] = _scalar(value)
-        if isinstance(flat[name], str):
-            flat[name] = redact(flat[name], name)
-    return flat
+        named[name] = value
+    return named
 
 
 def is_plain(value: Any) -> bool:
@@ -50,7 +57,7 @@ def refuse_others(values: Mapping[str, Any]) -> None:
 
 def as_step(step: Any) -> int:
     """Takes a Python or array integer, also one with a device axis."""
-    step = _scalar(step)
+    step = to_scalar(step)
     if isinstance(step, float) and step.is_integer():
         return int(step)
     try:
@@ -108,7 +115,8 @@ def _is_branch(value: Any) -> bool:
     return isinstance(value, Mapping)
 
 
-def _scalar(value: Any) -> Any:
+def to_scalar(value: Any) -> Any:
+    """Returns the Python number of a scalar, the mean of a vector, and anything else as it is."""
     if not hasattr(value, "dtype") or getattr(value, "ndim", 2) > 1:
         return value
     array = to_numpy(value)

@@ -1,3 +1,4 @@
+import math
 import re
 import subprocess
 import sys
@@ -34,6 +35,10 @@ def test_flags_take_every_spelling(parse):
         (["--max_step=3"], "max_steps"),
         (["--max_steps=many"], "--max_steps=many"),
         (["--checkpoint_dir="], "must name the run's folder"),
+        (["--checkpoint_dir=$SCRATCH/a"], "no shell has replaced"),
+        (["--checkpoint_dir=\u201cruns/a\u201d"], "no shell has replaced"),
+        (["--keep_every_steps=0"], "needs --keep"),
+        (["--on_resize=last"], "first|reset"),
         (["--save_checkpoint_interval=nan"], "0 or more seconds"),
         (["--keep=-1"], "or 'all'"),
         (["--log_interval=0"], "--log_interval=0"),
@@ -100,6 +105,13 @@ def test_an_own_loop_gets_a_checkpointer_from_the_checkpoint_flags_alone(tmp_pat
         for step in range(1, 10):
             ckpt.maybe_save(step, {"step": step})
     assert jaxckpt.steps(tmp_path) == kept
+
+
+def test_an_infinite_interval_reaches_the_checkpointer_as_never(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxckpt.runner.checkpoint_flags.Checkpointer", dict)
+    runner.define_checkpoint_flags(values := flags.FlagValues())
+    values(["program", f"--checkpoint_dir={tmp_path}", "--save_checkpoint_interval=inf"])
+    assert runner.checkpointer_from_flags(values)["every_secs"] == math.inf
 
 
 def test_the_memory_flags_reach_the_checkpointer(tmp_path, monkeypatch):

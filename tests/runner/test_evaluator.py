@@ -6,6 +6,7 @@ import pytest
 import jaxckpt
 from jaxckpt.trackers.jsonl import read_points
 from tests.runner import jobs
+from tests.runner.toy import Toy
 
 pytestmark = pytest.mark.slow
 TOY = "tests.runner.toy"
@@ -60,7 +61,7 @@ def test_a_restarted_evaluator_remembers_its_steps_and_the_best(unevaluated, env
 
 
 def test_after_a_rewind_new_steps_are_evaluated_and_an_earlier_one_can_be_best(
-    followed, tmp_path, env
+    followed, tmp_path, run_here
 ):
     directory = shutil.copytree(followed, tmp_path / "run")
     state = jaxckpt.load(directory, step=4)
@@ -71,15 +72,15 @@ def test_after_a_rewind_new_steps_are_evaluated_and_an_earlier_one_can_be_best(
     with jaxckpt.Checkpointer(directory / "best") as best:  # make the old best beatable
         best.restore()
         best.save(8, best.restore().state, metrics={"eval/gap": 3})
-    jobs.run(TOY, [f"--checkpoint_dir={directory}", "--mode=eval", "--max_steps=8"], env)
+    run_here(Toy, [f"--checkpoint_dir={directory}", "--mode=eval", "--max_steps=8"])
     assert evaluated(directory) == [(4, 4), (6, 0), (8, 7)]
     assert jaxckpt.steps(directory / "best") == [6]
 
 
-def test_a_damaged_step_is_passed_over_and_a_silent_trainer_times_out(unevaluated, env):
+def test_a_damaged_step_is_passed_over_and_a_silent_trainer_times_out(unevaluated, run_here):
     flip_a_bit(unevaluated / "step_00000008")
     shutil.rmtree(unevaluated / "step_00000016")
     flags = [f"--checkpoint_dir={unevaluated}", "--mode=eval", "--eval_timeout=0.1"]
-    output = jobs.run(TOY, flags, env, status=1)
+    output = run_here(Toy, flags, status=1)
     assert "passing over step 8" in output and "error: no new step" in output
     assert evaluated(unevaluated) == [(4, 4), (12, 4)]

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import pty
 import re
@@ -15,6 +16,7 @@ from PIL import Image
 import jaxckpt
 from jaxckpt.trackers.jsonl import read_points
 from tests.runner import jobs
+from tests.runner.toy import Toy
 
 pytestmark = pytest.mark.slow
 TOY = "tests.runner.toy"
@@ -58,6 +60,9 @@ def test_kills_and_preemptions_leave_the_same_state_and_one_curve(straight, tmp_
     flags = [f"--checkpoint_dir={tmp_path}", *EVERY_FOUR]
     jobs.run(TOY, flags, env | {"TOY_ACTION": "step 3:SIGTERM"}, status=143)
     assert jaxckpt.steps(tmp_path) == [3]
+    # The step has already advanced the generator, and the save must have that of the step before.
+    jobs.run(TOY, flags, env | {"TOY_ACTION": "step 6:preempt and stall"}, status=143)
+    assert jaxckpt.info(tmp_path, step=5).metrics["loss"] == curve(straight[0])[4]["loss"]
     jobs.run(TOY, flags, env | {"TOY_ACTION": "step 11:SIGKILL"}, status=-signal.SIGKILL)
     output = jobs.run(TOY, flags, env | {"TOY_ACTION": "eval 16:SIGTERM"}, status=143)
     assert "Step 16 is saved" in output and "checkpointing:" in output
@@ -70,24 +75,35 @@ def test_kills_and_preemptions_leave_the_same_state_and_one_curve(straight, tmp_
     assert jaxckpt.info(tmp_path, step=16).metrics["eval/gap"] == 8
 
 
-def test_a_finished_run_trains_nothing_and_changes_nothing(straight, env):
+@pytest.mark.ci
+def test_a_frozen_loop_beside_wandb_keeps_its_step_and_its_curve(tmp_path, env):
+    pytest.importorskip("wandb")
+    flags = [f"--checkpoint_dir={tmp_path}", "--log_interval=1", "--tracker=wandb"]
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    jobs.run(TOY, flags, env | offline | {"TOY_ACTION": "step 4:preempt and freeze"}, status=143)
+    assert jaxckpt.steps(tmp_path) == [3]
+    to_send_again = json.loads((tmp_path / "wandb/train/wandb-recent.json").read_bytes())
+    assert [point["global_step"] for point in to_send_again] == [1, 2, 3]
+
+
+def test_a_finished_run_trains_nothing_and_changes_nothing(straight, run_here):
     def files():
         return {file: file.read_bytes() for file in straight[0].rglob("*") if file.is_file()}
 
     before = files()
     flags = [f"--checkpoint_dir={straight[0]}", *EVERY_FOUR]
-    assert "is finished" in jobs.run(TOY, flags, env | {"TOY_ACTION": "step 21:SIGKILL"})
+    assert "is finished" in run_here(Toy, flags)
     assert files() == before
 
 
-def test_a_resume_prints_the_settings_that_differ(straight, tmp_path, env):
+def test_a_resume_prints_the_settings_that_differ(straight, tmp_path, run_here):
     shutil.copytree(straight[0], tmp_path / "run")
     (tmp_path / "config.yaml").write_text("best_step: 1\noptimizer: {rate: 0.3}")
     (tmp_path / "flags").write_text(
         f"--checkpoint_dir={tmp_path}/run\n--config.optimizer.rate=0.5\n"
         f"--config={tmp_path}/config.yaml\n--max_steps=21\n--tracker=console\n--tracker=jsonl\n"
     )
-    output = jobs.run(TOY, [f"--flagfile={tmp_path}/flags", "--max_steps=22"], env)
+    output = run_here(Toy, [f"--flagfile={tmp_path}/flags", "--max_steps=22"])
     assert re.findall("differs from the saved step: (.*)", output) == [
         "config.best_step: 8 -> 1",
         "config.optimizer.rate: 0.1 -> 0.5",
@@ -95,7 +111,8 @@ def test_a_resume_prints_the_settings_that_differ(straight, tmp_path, env):
     ]
     assert "\nstep 22: loss=" in output and curve(tmp_path / "run")[-1]["step"] == 22
 
-    output = jobs.run(TOY, [f"--flagfile={tmp_path}/flags", "--size=24"], env, status=1)
+    wider = [f"--flagfile={tmp_path}/flags", "--size=24", "--max_steps=23"]
+    output = run_here(Toy, wider, status=1)
     assert "config.size: 12 -> 24" in output and "weights" in output
     assert "Traceback" not in output
 
@@ -104,10 +121,10 @@ def test_a_resume_prints_the_settings_that_differ(straight, tmp_path, env):
     ("source", "options", "step"), [("", ["--init_step=best"], 8), ("step_00000016", [], 16)]
 )
 def test_a_warm_start_begins_at_step_0_with_another_runs_values(
-    straight, tmp_path, env, source, options, step
+    straight, tmp_path, run_here, source, options, step
 ):
     flags = [f"--checkpoint_dir={tmp_path}", f"--init_from={straight[0] / source}", *options]
-    jobs.run(TOY, [*flags, "--init_skip=n", "--max_steps=1", "--config.optimizer.rate=0"], env)
+    run_here(Toy, [*flags, "--init_skip=n", "--max_steps=1", "--config.optimizer.rate=0"])
     state = jaxckpt.load(tmp_path, step=1)
     np.testing.assert_array_equal(state["weights"], jaxckpt.load(straight[0], step=step)["weights"])
     assert state["n"] == 1
@@ -128,11 +145,12 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, env):
     assert re.search(rb"100%\|.*\| 20/20 .*loss=", shown) and b"step 20/20" not in shown
 
 
-def test_a_failed_evaluation_does_not_cost_the_training(tmp_path):
+def test_a_failed_evaluation_does_not_cost_the_training(tmp_path, run_here, monkeypatch):
     flags = [f"--checkpoint_dir={tmp_path}", "--max_steps=6", "--eval_interval=6"]
-    with jobs.Job(TOY, flags, {"TOY_ACTION": "eval 6:no such signal"}) as job:
-        assert job.process.wait(300) == 1
+    monkeypatch.setenv("TOY_ACTION", "eval 6:no such signal")
+    with pytest.raises(KeyError, match="no such signal"):
+        run_here(Toy, flags)
     assert jaxckpt.steps(tmp_path) == [6]
-    with jobs.Job(TOY, flags) as job:
-        assert job.process.wait(300) == 0
+    monkeypatch.delenv("TOY_ACTION")
+    run_here(Toy, flags)
     assert jaxckpt.info(tmp_path).metrics["eval/gap"] == 2
