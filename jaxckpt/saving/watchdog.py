@@ -11,7 +11,7 @@ from time import monotonic
 from typing import NoReturn
 
 from jaxckpt.arrays.streaming import Progress, unwatched
-from jaxckpt.cluster import Cluster
+from jaxckpt.cluster import Cluster, workers
 from jaxckpt.cluster.preemption import SignalWatch
 from jaxckpt.errors import HostError, StorageError
 
@@ -128,4 +128,5 @@ def end_now(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
+    workers.end_all()
     os._exit(status)
