@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, Literal, NamedTuple, Protocol
 
-from jaxckpt.health import StepSummary, healthiest
+from jaxckpt.health import RecoveryPoints, StepSummary
 from jaxckpt.metric_names import Mode, mode_of
 
 INHERIT: Final = "inherit"
@@ -149,8 +149,8 @@ class Selection:
     """Applies a run's rules to its steps one by one, so a step costs the same in a long run."""
 
     def __init__(self, keep: Keep, earlier: Iterable[Lasting] = ()) -> None:
-        self.last_healthy = _LastHealthy()
-        own = [_Newest(keep.last), self.last_healthy, *_permanent_rules(keep)]
+        self.recovery = RecoveryPoints()
+        own = [_Newest(keep.last), *_permanent_rules(keep)]
         self._rules: list[tuple[_Rule, float]] = [(rule, math.inf) for rule in own]
         """Each with the last step to which it applies."""
         for arguments, until in left_unset(keep, earlier):
@@ -160,7 +160,9 @@ class Selection:
 
     def add(self, summary: StepSummary) -> list[int]:
         """Takes the next newer step, and returns the steps that no rule keeps any longer."""
-        return self._offer(summary, [rule for rule, until in self._rules if summary.step <= until])
+        self._holders[summary.step] += 1  # For `recovery`, which always keeps the newest step.
+        rules = [rule for rule, until in self._rules if summary.step <= until]
+        return self._offer(summary, rules) + self._release(self.recovery.add(summary))
 
     def add_metrics(self, summary: StepSummary) -> list[int]:
         """Takes the newest step again, with more metrics and the same health, as `add` does."""
@@ -169,14 +171,16 @@ class Selection:
 
     def _offer(self, summary: StepSummary, rules: Sequence["_Rule"]) -> list[int]:
         self._holders[summary.step] += len(rules)
+        released = [rule.add(summary) for rule in rules]
+        return self._release(step for step in released if step is not None)
+
+    def _release(self, steps: Iterable[int]) -> list[int]:
         unwanted = []
-        for rule in rules:
-            released = rule.add(summary)
-            if released is not None:
-                self._holders[released] -= 1
-                if self._holders[released] == 0:
-                    del self._holders[released]
-                    unwanted.append(released)
+        for step in steps:
+            self._holders[step] -= 1
+            if self._holders[step] == 0:
+                del self._holders[step]
+                unwanted.append(step)
         return unwanted
 
 
@@ -200,21 +204,6 @@ class _Newest:
         if len(self._steps) > self._count:
             return self._steps.popleft()
         return None
-
-
-class _LastHealthy:
-    """Keeps the step to which a run that has gone wrong can go back."""
-
-    def __init__(self) -> None:
-        self.summary: StepSummary | None = None
-
-    def add(self, summary: StepSummary) -> int | None:
-        before = self.summary
-        if before is None:
-            self.summary = summary
-            return None
-        self.summary = healthiest([before, summary])
-        return before.step if self.summary is summary else summary.step
 
 
 class _FirstOfEachPeriod:

@@ -81,7 +81,7 @@ class Retention:
             selection, unwanted = self._select_anew(newest, rules, entries, check)
             self.pinned.intersection_update(unwanted)
         if summary.ailment:
-            self._warn_of_ailment(summary, selection.last_healthy.summary or summary)
+            self._warn_of_ailment(summary, selection.recovery.last_healthy or summary)
         if unpinned is None:
             unpinned = set(self.pinned)
         unpinned &= self.pinned

@@ -26,6 +26,7 @@ from jaxckpt.format.keep_rules import RunRules
 from jaxckpt.format.manifest import Manifest, write_manifest
 from jaxckpt.policy import INHERIT, Keep, best_rule
 from jaxckpt.run import inheriting, leftovers, listing
+from jaxckpt.run.choosing import refuse_other_tools_run
 from jaxckpt.run.folders import StepFolders
 from jaxckpt.run.metric_check import MetricCheck
 from jaxckpt.run.retention import Retention
@@ -71,6 +72,11 @@ class RunWriter:
         self._in_doubt: set[str] = set()
         """The tokens of steps that may yet turn up: a commit failed, or the folder vanished."""
         self._may_have_leftovers = True
+        self._may_join_other_tools = False
+
+    def allow_other_tools_files(self) -> None:
+        """Lets the first step be saved beside another tool's, for a caller that reads those too."""
+        self._may_join_other_tools = True
 
     def check_writable(self) -> None:
         try:
@@ -128,6 +134,8 @@ class RunWriter:
         if self._head is None:
             head = self._look()
             if head == _EMPTY:
+                if not self._may_join_other_tools:
+                    refuse_other_tools_run(self.run)
                 leftovers.refuse_if_manifests_are_missing(self.run)
             self._head = head
         entries = self._folders.look()
