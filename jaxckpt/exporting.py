@@ -1,6 +1,7 @@
 """Writes a tree or an open checkpoint, in our format or another, a few arrays at a time."""
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from jaxckpt.buffers import MIB
 from jaxckpt.errors import ConflictError, MismatchError
 from jaxckpt.format import names, origin
 from jaxckpt.format.checkpoint import Checkpoint, TreeInHand
+from jaxckpt.format.scopes import carried_over
 from jaxckpt.interop import orbax_export, safetensors_export
 from jaxckpt.policy import check_count
 from jaxckpt.redaction import redact
@@ -255,10 +257,12 @@ class Export:
                 "The pickled classes and objects are left out: only a whole checkpoint in a folder "
                 "keeps them."
             )
+        cast = functools.partial(with_floats_as, dtype=self.dtype)
+        scopes = carried_over(source.scopes, source.tree, self._selected, cast)
         save_alone(
             single,
             lambda: describe_stored(
-                part.tree, source.object_arrays if pickled else [], pickled, source.is_keyed
+                part.tree, source.object_arrays if pickled else [], pickled, source.is_keyed, scopes
             ),
             Labels(
                 source.hosts,
