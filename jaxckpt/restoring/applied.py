@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxckpt.restoring.options import LoadOptions
+from jaxckpt.format.checkpoint import Checkpoint
+from jaxckpt.restoring.options import LoadOptions, Remedies
 from jaxckpt.tree.patterns import Subtrees, root_of
+from jaxckpt.tree.provenance import Provenance
 
 
 def rules_in(options: LoadOptions) -> set[str]:
@@ -18,8 +20,23 @@ def rules_in(options: LoadOptions) -> set[str]:
     return rules
 
 
+def left_to_apply(options: LoadOptions, checkpoint: Checkpoint, remedies: Remedies) -> LoadOptions:
+    """Returns the options without the rules that a `resume` has applied before that checkpoint."""
+    spent = spent_rules(options, checkpoint) if remedies.applies_once else set()
+    return without_rules(options, spent)
+
+
+def spent_rules(options: LoadOptions, checkpoint: Checkpoint) -> set[str]:
+    rules = rules_in(options)
+    if not rules:
+        return rules
+    return rules & Provenance.from_plain(checkpoint.provenance, checkpoint.location).applied
+
+
 def without_rules(options: LoadOptions, spent: set[str]) -> LoadOptions:
     """Returns the options that are left to apply to a checkpoint that has had those rules."""
+    if not spent:
+        return options
     patterns = _patterns(options.skip)
     rename = options.rename
     if isinstance(rename, Mapping):

@@ -16,7 +16,6 @@ from jaxckpt.tree.named_values import class_name
 from jaxckpt.tree.patterns import is_within
 from jaxckpt.tree.per_host import PerHost
 from jaxckpt.tree.provenance import Provenance
-from jaxckpt.tree.static_values import is_same, tag_of
 from jaxckpt.tree.statics import PLAIN_CONTAINERS, owners_in, stored_statics
 
 
@@ -78,6 +77,7 @@ class Lineage:
             started_as=dict(self._changed_forms(self._start, now)),
         )
         saved = own | self._history
+        saved.has_start = self._has_template
         if saved.started_as:
             saved.classes |= _classes_within(flats, saved.started_as)
         if saved.changed:
@@ -87,8 +87,11 @@ class Lineage:
     def _changed_forms(self, start: Outline, now: Outline) -> Iterator[tuple[str, forms.Origin]]:
         for name, form in now.forms.items():
             first = start.forms.get(name, form)
+            if first == form:
+                continue
             # A job that never resumed may save unrelated models, one after the other.
-            if first is not form and (origin := forms.origin_of(first, form, self._has_template)):
+            origin = forms.origin_of(first, form, shapes_count=self._has_template)
+            if origin:
                 yield name, origin
 
 
@@ -109,19 +112,8 @@ def _changed_statics(start: Outline, now: Outline) -> Iterator[str]:
         first = start.statics.get(owner, statics)
         if first != statics:
             # An attribute that has become a leaf is not lost: its form tells of the change.
-            yield from (n for n in _changed_fields(owner, first, statics) if n not in now.forms)
-
-
-def _changed_fields(owner: str, first: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
-    """Each field of a record counts by itself, so that the others stay the template's."""
-    for field in first.keys() | now.keys():
-        name = join(owner, field)
-        if field not in first or field not in now:
-            yield name
-        elif tag_of(first[field]) == tag_of(now[field]) == "record":
-            yield from _changed_fields(name, first[field]["fields"], now[field]["fields"])
-        elif not is_same(first[field], now[field]):
-            yield name
+            different = static_values.different_fields(owner, first, statics)
+            yield from (name for name, _ in different if name not in now.forms)
 
 
 def _classes_within(flats: Sequence[Flat], places: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -150,7 +142,7 @@ def _with_whole_values(flats: Sequence[Flat], saved: Provenance) -> dict[str, di
         for attribute in stored.keys() & owner.statics.keys():
             if join(owner.name, attribute) in places:
                 encoder = static_values.Encoder(budget)
-                whole = encoder.encode(owner.statics[attribute])
+                whole = encoder.encode(attribute, owner.statics[attribute])
                 if whole is not static_values.UNSTORABLE and encoder.size <= budget:
                     stored[attribute] = whole
                     budget -= encoder.size

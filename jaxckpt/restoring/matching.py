@@ -21,7 +21,7 @@ from jaxckpt.restoring.options import LoadOptions, Remedies
 from jaxckpt.restoring.pickles import Pickles
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.recipes import Recipe, of_strings
-from jaxckpt.restoring.regrowing import Growth, needs_replacing, with_entries
+from jaxckpt.restoring.regrowing import Growth, needs_replacing, sharded_like, with_entries
 from jaxckpt.restoring.reordering import reorderings
 from jaxckpt.restoring.sparse import check_sparse
 from jaxckpt.restoring.static_matching import StaticMatcher
@@ -232,19 +232,24 @@ class Matcher:
         stored = saved.pairs.stored.node(node.name)
         if stored is None or not self._growth.has_changed(node):
             return _ABSENT
-        if needs_replacing(node, stored, saved.pairs):
+        # A cache or a sown value may be a recurrent state or a sum, which only training needs.
+        left_out = set() if self._will_train else set(saved.pairs.stored_caches)
+        if needs_replacing(node, stored, saved.pairs, left_out):
             # A job that saves only a part of its state has None in place of the rest.
             may_be_left_out = node.name in self._skip_if_absent or not self._options.strict
             if stored.value is None and may_be_left_out:
                 return _ABSENT
-            return self._added(stored, saved)
+            grown_array = sharded_like(node.value, stored.value)
+            if grown_array is None or self._is_replicated(node.name):
+                return self._added(stored, saved)
+            return self._leaf(Leaf(node.name, grown_array, held=False), saved)
         if not (isinstance(node, Branch) and isinstance(stored, Branch)):
             return _ABSENT
         if type(node.value) in (list, tuple) and type(stored.value) in (list, tuple):
             parts = [self._node(child, saved) for child in node.children[: len(stored.children)]]
             parts += [self._added(child, saved) for child in stored.children[len(parts) :]]
             return Recipe(type(node.value), parts)
-        added = self._growth.added_entries(node, stored, saved.pairs)
+        added = self._growth.added_entries(node, stored, left_out)
         added = {key: child for key, child in added.items() if child.name not in self.skip}
         if not added or not (self._options.strict or self._will_train):
             return _ABSENT
@@ -271,8 +276,10 @@ class Matcher:
 
     def _added(self, stored: Node, saved: Saved) -> Any:
         """Restores a stored node that has no counterpart in the template, with its classes."""
-        for leaf in leaves_of(stored):
-            saved.unclaimed.pop(leaf.name, None)
+        names = {leaf.name for leaf in leaves_of(stored)}
+        for name in names:
+            saved.unclaimed.pop(name, None)
+        self.stored_caches = [name for name in self.stored_caches if name not in names]
         self.matched += 1
         try:
             return self._regrown(stored)

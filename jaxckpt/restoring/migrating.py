@@ -35,12 +35,13 @@ def fitted(
     new_loads: Callable[[], Loads],
 ) -> Restore:
     """Matches the template, with the options that are still to apply, and `migrate` if need be."""
-    provenance, _ = Provenance.of_host(checkpoint.provenance, *job_size(), checkpoint.location)
-    rules = applied.rules_in(options) if remedies.applies_once else set()
+    rules, already = set(), set()
+    if remedies.applies_once:
+        rules, already = applied.rules_in(options), applied.spent_rules(options, checkpoint)
 
     def matched(source: Checkpoint) -> Restore:
         def attempt(spent: set[str]) -> Restore:
-            left = applied.without_rules(options, spent) if spent else options
+            left = applied.without_rules(options, spent)
             restore = Restore(source, like, left, new_loads(), remedies, rules)
             if spent:
                 logger.info(
@@ -49,7 +50,7 @@ def fitted(
                 )
             return restore
 
-        return _with_fewest_rules(attempt, rules & provenance.applied, options)
+        return _with_fewest_rules(attempt, already, options)
 
     try:
         return matched(checkpoint)
@@ -57,6 +58,7 @@ def fitted(
         if remedies.migrate is None:
             raise MismatchError(str(error)) from None
     logger.info("%s does not fit the template, so it goes through migrate.", checkpoint.location)
+    provenance, _ = Provenance.of_host(checkpoint.provenance, *job_size(), checkpoint.location)
     changed = remedies.migrate(_as_lazy_tree(checkpoint.tree, "", checkpoint.is_keyed, provenance))
     migrated = Reworked(checkpoint, changed.tree)
     migrated.is_keyed &= changed.is_keyed  # It may take from other checkpoints.

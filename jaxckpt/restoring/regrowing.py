@@ -1,14 +1,18 @@
 """Builds what training has added to a state, for which the template has no class."""
 
 import collections
+import contextlib
 import enum
 import functools
 import pathlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import jax
+
 from jaxckpt import flax_versions
-from jaxckpt.arrays.spec import ArraySpec
+from jaxckpt.arrays.kinds import array_kind
+from jaxckpt.arrays.lazy import LazyArray
 from jaxckpt.devices.targets import fits_jax
 from jaxckpt.errors import MismatchError
 from jaxckpt.restoring.recipes import Recipe
@@ -23,7 +27,7 @@ from jaxckpt.tree.libraries import derives_from
 from jaxckpt.tree.provenance import Provenance
 from jaxckpt.tree.static_values import CannotDecode, new_record
 from jaxckpt.tree.statics import PLAIN_CONTAINERS
-from jaxckpt.tree.stored_types import HostValues, NotedDict, Opaque
+from jaxckpt.tree.stored_types import HostValues, NotedDict
 
 
 class Growth:
@@ -47,7 +51,7 @@ class Growth:
         origin = self._provenance.started_as.get(node.name)
         return origin is not None and forms.is_origin(origin, forms.form_of(node))
 
-    def added_entries(self, node: Branch, stored: Branch, pairs: Counterparts) -> dict[Any, Node]:
+    def added_entries(self, node: Branch, stored: Branch, left_out: set[str]) -> dict[Any, Node]:
         """Returns the stored children that training has added to a dict, by their keys."""
         first_keys = self._provenance.started_as[node.name].get("keys")
         if first_keys is None or node.level.kind is None or not _can_take_entries(node.value):
@@ -56,7 +60,7 @@ class Growth:
         return {
             key: child
             for key, child in zip(stored.level.keys, stored.children, strict=True)
-            if key_text(key) not in known and not _is_transient(child, pairs)
+            if key_text(key) not in known and not _lies_in(child, left_out)
         }
 
     def is_container_in_graph(self, stored: Branch) -> bool:
@@ -69,10 +73,11 @@ class Growth:
 
     def twin_of(self, stored: Node) -> Any:
         """Returns a template for an added object, or None if there is none like it."""
-        names = self._provenance.classes.get(stored.name)
-        if not names or isinstance(stored, Leaf):
+        if isinstance(stored, Leaf):
             return None
-        twin = self._twins.template_for(names[0], stored)
+        names = self._provenance.classes.get(stored.name)
+        name = names[0] if names else named_values.class_name(type(stored.value))
+        twin = self._twins.template_for(name, stored)
         if twin is not None:
             self._statics.added.add(stored.name)
         return twin
@@ -105,22 +110,26 @@ class Growth:
             raise MismatchError(f"{shown(stored.name)} cannot be restored: {error}.") from None
 
     def _objects_in_the_template(self) -> Iterator[Any]:
+        # A plain container has nothing to lend but the shardings of its arrays.
+        has_shards = any(_is_spread(leaf.value) for leaf in self._templates[0].leaves)
         for branch in self._templates[0].branches:
             if type(branch.value) not in PLAIN_CONTAINERS:
+                yield branch.value
+            elif has_shards and any(_is_spread(child.value) for child in leaves_of(branch)):
                 yield branch.value
         for owner in list(self._statics.owners.values()):
             if flax_versions.is_graph_class(type(owner.value)):
                 yield owner.value
 
 
-def needs_replacing(node: Node, stored: Node, pairs: Counterparts) -> bool:
+def needs_replacing(node: Node, stored: Node, pairs: Counterparts, left_out: set[str]) -> bool:
     """Whether the stored node is so unlike the template's that it is restored without that."""
     if isinstance(node, Branch) and node.level.is_cache:
         return False
     if forms.unwrapped(node) is not node and not named_values.is_named_value(node.value):
         # A variable stays, and its content is looked at in its turn.
         return stored.value is None and forms.kind_of(forms.form_of(node)) == "dict"
-    if _is_transient(stored, pairs) or isinstance(stored.value, HostValues):
+    if _lies_in(stored, left_out) or isinstance(stored.value, HostValues):
         return False
     inner = node.children[0] if isinstance(node, Branch) and node.children else node
     if inner.name in pairs.stored_names:  # One of the two is in Linen's box.
@@ -128,18 +137,36 @@ def needs_replacing(node: Node, stored: Node, pairs: Counterparts) -> bool:
     if stored.value is None and pairs.constants.place_of(node.name) is not None:
         return False  # `eqx.filter` has put None there.
     live, saved = forms.form_of(node), forms.form_of(stored)
-    if isinstance(live, ArraySpec) and isinstance(saved, ArraySpec):
-        has_shape = saved.shape in (live.shape, live.shape[1:])
-        return not has_shape or (live.kind == "jax" and not fits_jax(saved.dtype))
+    if isinstance(live, forms.ArrayForm) and isinstance(saved, forms.ArrayForm):
+        has_shape = saved.shape in (live.shape, live.shape[1:])  # The first may be `pmap`'s axis.
+        return not has_shape or (array_kind(node.value) == "jax" and not fits_jax(saved.dtype))
     if isinstance(live, forms.Container) and isinstance(saved, forms.Container):
         return live.is_sequence != saved.is_sequence and not live.keys
     return live != "object" and forms.kind_of(live) != forms.kind_of(saved)
 
 
-def _is_transient(stored: Node, pairs: Counterparts) -> bool:
-    """A decode cache or a sown value belongs to one call of the model, and not to its training."""
-    names = {leaf.name for leaf in leaves_of(stored)} if pairs.stored_caches else set()
-    return bool(names) and names.issubset(pairs.stored_caches)
+def sharded_like(template: Any, stored: Any) -> jax.ShapeDtypeStruct | None:
+    """Returns a template for an array that grew in training, if the old one's sharding fits it."""
+    if not (_is_spread(template) and isinstance(stored, LazyArray)):
+        return None
+    if stored.key_impl or len(stored.shape) != template.ndim or not fits_jax(stored.dtype):
+        return None
+    with contextlib.suppress(ValueError):  # The new shape cannot be divided among the devices.
+        template.sharding.shard_shape(stored.shape)
+        return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=template.sharding)
+    return None
+
+
+def _is_spread(value: Any) -> bool:
+    """Whether it is an array, live or abstract, on a mesh of several devices."""
+    sharding = getattr(value, "sharding", None) if array_kind(value) == "jax" else None
+    return isinstance(sharding, jax.sharding.NamedSharding) and sharding.mesh.size > 1
+
+
+def _lies_in(stored: Node, names: set[str]) -> bool:
+    """Whether the node has leaves, and all are among those."""
+    leaves = leaves_of(stored) if names else []
+    return bool(leaves) and all(leaf.name in names for leaf in leaves)
 
 
 def _rebuilt(kind: type, statics: dict[str, Any], parts: list[Any]) -> Any:
@@ -232,8 +259,5 @@ def _can_be_copied(flat: Flat) -> bool:
 def _leaves_under(node: Node) -> frozenset[Any]:
     leaves = set()
     for leaf in leaves_of(node):
-        form: Any = "object" if isinstance(leaf.value, Opaque) else forms.form_of(leaf)
-        if isinstance(form, ArraySpec):
-            form = (form.shape, form.dtype)
-        leaves.add((leaf.name.removeprefix(node.name).removeprefix("/"), form))
+        leaves.add((leaf.name.removeprefix(node.name).removeprefix("/"), forms.form_of(leaf)))
     return frozenset(leaves)

@@ -255,6 +255,12 @@ class Restore:
                 "store, so they are as the template has them: %s.",
             ),
             (
+                matcher.statics.in_doubt,
+                "%s has other values for these static fields or attributes, which stay as the "
+                "template has them. Only a run that began with resume() knows what training "
+                "changed: %s.",
+            ),
+            (
                 matcher.not_unpickled,
                 "Stand-ins replace what is pickled in %s, as allow_pickle is off: %s.",
             ),

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,13 +16,9 @@ from jaxckpt.tree.order import is_reordered
 from jaxckpt.tree.patterns import Subtrees, is_within
 from jaxckpt.tree.provenance import Provenance
 from jaxckpt.tree.static_tables import conflicts
-from jaxckpt.tree.static_values import CannotDecode, Decoder, fields_of, tag_of, with_fields
+from jaxckpt.tree.static_values import CannotDecode, Decoder, fields_of, is_mode, is_same, tag_of, with_fields
 from jaxckpt.tree.statics import Owner, owners_in, stored_statics
 
-_MODE = re.compile(
-    r"(^|_)(deterministic|running_average|decode|inference|train(ing)?|eval(uating)?|test(ing)?)"
-    r"(_mode)?$"
-)
 _REFILLED = (list, set, dict, collections.deque)
 
 
@@ -39,6 +34,8 @@ class StaticMatcher:
         self.differences: list[tuple[str, str]] = []
         self.not_stored: list[str] = []
         """Training has changed these to a value that could not be stored, or deleted them."""
+        self.in_doubt: list[str] = []
+        """These differ, and the checkpoint cannot tell whether training or the program did that."""
         self.owners: dict[str, Owner] = {}
         """The template's objects, by name."""
         self.statics: dict[str, dict[str, Any]] = {}
@@ -89,8 +86,10 @@ class StaticMatcher:
             name, value = join(owner, field), values.get(field)
             if name in self._skip or (field in own and own[field] == stored):
                 continue
-            if name in self._saved.changed or is_added:
-                if self._sets_modes or not _is_mode(field, stored) or field not in values:
+            # A generator or an iterator is state, and never a setting.
+            is_state = tag_of(stored) == tag_of(own.get(field)) == "state"
+            if name in self._saved.changed or is_added or is_state:
+                if self._sets_modes or not is_mode(field, stored) or field not in values:
                     new[field] = self._decoded(name, stored, value)
             elif tag_of(stored) == tag_of(own.get(field)) == "record":
                 fields = fields_of(value) or {}
@@ -100,6 +99,9 @@ class StaticMatcher:
             elif field in own:
                 found = conflicts(name, stored, own[field])
                 self.differences += [each for each in found if each[0] not in self._skip]
+                is_known = self._saved.has_start or tag_of(stored) == "dtype"
+                if not (is_known or is_mode(field, stored) or is_same(stored, own[field])):
+                    self.in_doubt.append(name)
         unsaved = (join(owner, field) for field in values if field not in saved)
         self.not_stored += [n for n in unsaved if n in self._saved.changed and n not in self._skip]
         return new
@@ -127,10 +129,6 @@ class StaticMatcher:
                     line = "saved by position in the order {}; a model here has {}".format(*orders)
                     self.differences.append((name, line))
                     break
-
-
-def _is_mode(field: str, stored: Any) -> bool:
-    return (stored is None or type(stored) is bool) and bool(_MODE.search(field))
 
 
 def _built(build: Build, statics: dict[str, Any], children: list[Any]) -> Any:

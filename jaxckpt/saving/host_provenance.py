@@ -4,12 +4,29 @@ from typing import Any
 
 from jaxckpt.cluster import Cluster
 from jaxckpt.format import values
+from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.format.checksums import checksum
 from jaxckpt.tree.provenance import Provenance
+from jaxckpt.tree.static_values import different_fields, is_mode
 
 
 def digest_of(provenance: dict[str, Any]) -> str:
     return checksum(values.text_of(values.encode(provenance)))
+
+
+def changed_statics(saved: Checkpoint, provenance: dict[str, Any], hosts: int) -> list[str]:
+    """Names host 0's trained static values that are not those of a checkpoint of the same step.
+
+    A program may save, evaluate, and save again with the metrics, so its mode does not count.
+    """
+    old, _ = Provenance.of_host(saved.provenance, 0, hosts, saved.location)
+    new = Provenance.from_plain(provenance)
+    return [
+        name
+        for owner in old.statics.keys() & new.statics.keys()
+        for name, value in different_fields(owner, old.statics[owner], new.statics[owner])
+        if name in new.changed and not is_mode(name.rpartition("/")[2], value)
+    ]
 
 
 def of_all_hosts(cluster: Cluster, provenance: dict[str, Any]) -> dict[str, Any]:

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxckpt.errors import MismatchError
-from jaxckpt.transforms.rename import Rename, renamed
+from jaxckpt.transforms.rename import Rename, renamed, renamed_with_provenance
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, named_leaves
 from jaxckpt.tree.keys import join
 from jaxckpt.tree.patterns import Subtrees, is_within, root_of, subtree
 from jaxckpt.tree.positions import name_by_key, warn_of_two_meanings
+from jaxckpt.tree.provenance import Provenance
 from jaxckpt.tree.stored_types import HostValues, class_of
 from jaxckpt.wording import option
 
@@ -63,6 +64,16 @@ def selected(tree: Any, only: str | None, skip: Sequence[str], rename: Rename | 
     kept = without(flat.root, skipped)
     _left_by(skipped, [name for name, _ in named_leaves(tree, root)])
     return kept
+
+
+def selected_provenance(
+    tree: Any, recorded: dict[str, Any], only: str | None, rename: Rename | None
+) -> dict[str, Any]:
+    """Returns a checkpoint's provenance under the names that its tree has after `selected`."""
+    if not (recorded and (only or rename)):
+        return recorded
+    _, provenance = renamed_with_provenance(tree, Provenance.from_plain(recorded), rename)
+    return provenance.moved({root_of(only): ""}).to_plain()
 
 
 def not_skipped(names: Sequence[str], skip: Sequence[str], root: str) -> list[str]:

@@ -15,7 +15,7 @@ from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.tree.caches import cache_names
 from jaxckpt.tree.constants import Constants, is_constant
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, leaves_of
-from jaxckpt.tree.forms import form_of
+from jaxckpt.tree.forms import ArrayForm, form_of
 from jaxckpt.tree.keys import BOXED, join
 from jaxckpt.tree.libraries import derives_from
 from jaxckpt.tree.patterns import is_within
@@ -164,9 +164,9 @@ def _names_under(node: Node | None) -> list[str]:
     return [leaf.name for leaf in leaves_of(node)] if node else []
 
 
-def _arrays_under(node: Node) -> list[tuple[Any, ...]]:
+def _arrays_under(node: Node) -> dict[str, ArrayForm]:
     forms = ((leaf.name, form_of(leaf)) for leaf in leaves_of(node))
-    return [(name, each.shape, each.dtype) for name, each in forms if isinstance(each, ArraySpec)]
+    return {name: form for name, form in forms if isinstance(form, ArrayForm)}
 
 
 def _lone_caches(flat: Flat, own: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:

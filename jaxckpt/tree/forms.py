@@ -3,11 +3,21 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-from jaxckpt.arrays.kinds import describe, is_same_type
+import jax
+import numpy as np
+
+from jaxckpt.arrays.kinds import describe
 from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.tree.flatten import Branch, Flat, Node
 from jaxckpt.tree.keys import key_text
 from jaxckpt.tree.stored_types import SCALAR_TYPES, class_of
+
+
+class ArrayForm(NamedTuple):
+    """The form of an array. A typed key has that of its data."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
 class Container(NamedTuple):
@@ -17,7 +27,7 @@ class Container(NamedTuple):
     keys: Any
 
 
-Form: TypeAlias = ArraySpec | Container | str
+Form: TypeAlias = ArrayForm | Container | str
 """The texts are "None", "scalar" and "object"."""
 Origin: TypeAlias = dict[str, Any]
 """A form as the manifest records it. Its `kind` is what `kind_of` gives."""
@@ -41,20 +51,35 @@ def form_of(node: Node) -> Form:
 def _form_of_value(value: Any) -> Form:
     if type(value) in SCALAR_TYPES:
         return "None" if value is None else "scalar"
-    if isinstance(value, ArraySpec):
-        return value
-    return describe(value) or "object"
+    spec = value if isinstance(value, ArraySpec) else describe(value)
+    return ArrayForm(spec.shape, spec.dtype) if spec else "object"
 
 
 def forms_in(flats: Iterable[Flat]) -> dict[str, Form]:
-    """By name. It holds no array. An iterator's or a generator's state may take any form."""
+    """Returns the forms by name, except inside iterators and generators, where any form goes."""
     forms: dict[str, Form] = {}
+    # This runs at every save, so arrays of one class, shape and dtype are looked at only once.
+    array_classes: set[type] = {np.ndarray}
+    known: dict[tuple[Any, Any], Form] = {}
     for flat in flats:
         for leaf in flat.leaves:
-            if not leaf.held:
-                forms[leaf.name] = describe(leaf.value) or _form_of_value(leaf.value)
+            value = leaf.value
+            if leaf.held:
+                continue
+            if type(value) in array_classes:
+                key = (value.shape, value.dtype)
+                form = known.get(key)
+                if form is None:
+                    form = known[key] = _form_of_value(value)
+            else:
+                form = _form_of_value(value)
+                if isinstance(value, jax.Array):
+                    array_classes.add(type(value))
+            forms[leaf.name] = form
         for branch in flat.branches:
-            if branch.level.kind is not None:
+            if branch.level.kind is dict:
+                forms[branch.name] = Container(False, branch.level.keys)
+            elif branch.level.kind is not None:
                 forms[branch.name] = form_of(branch)
     return forms
 
@@ -66,14 +91,15 @@ def kind_of(form: Form) -> str:
 
 
 def origin_of(start: Form, now: Form, shapes_count: bool) -> Origin | None:
-    """Returns what to record of the form at the start, or None if it has not changed."""
+    """Returns what to record of the form at the start, or None if training has not changed it.
+
+    Without `shapes_count`, an array of another shape is another model's, unless it began empty.
+    """
     origin: Origin = {"kind": kind_of(start)}
     is_other_kind = kind_of(start) != kind_of(now)
-    if isinstance(start, ArraySpec):
-        if isinstance(now, ArraySpec):
-            if is_same_type(start, now):
-                return None
-            has_grown = not start.nbytes or (shapes_count and len(start.shape) == len(now.shape))
+    if isinstance(start, ArrayForm):
+        if isinstance(now, ArrayForm):
+            has_grown = 0 in start.shape or (shapes_count and len(start.shape) == len(now.shape))
             if start.shape == now.shape or not has_grown:
                 # Without the shape, it holds on another number of replicas too.
                 return origin | {"dtype": start.dtype.name} if start.dtype != now.dtype else None
@@ -82,7 +108,7 @@ def origin_of(start: Form, now: Form, shapes_count: bool) -> Origin | None:
         return origin if is_other_kind else None
     if isinstance(now, Container) and not is_other_kind:
         # A dict that has only lost keys is no change: a job may save a part of its state.
-        has_new_keys = start.keys != now.keys and not set(now.keys) <= set(start.keys)
+        has_new_keys = not set(now.keys) <= set(start.keys)
         if not has_new_keys and not (start.is_sequence and len(now.keys) < len(start.keys)):
             return None
     if start.is_sequence:
@@ -94,7 +120,7 @@ def is_origin(origin: Origin, form: Form) -> bool:
     """Whether a template's form is the one that the run started with. Any dict is."""
     if origin.get("kind") != kind_of(form):
         return False
-    if isinstance(form, ArraySpec):
+    if isinstance(form, ArrayForm):
         has_shape = origin.get("shape", form.shape) == form.shape
         return has_shape and origin.get("dtype") == form.dtype.name
     if isinstance(form, Container) and form.is_sequence:

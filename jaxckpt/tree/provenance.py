@@ -12,7 +12,7 @@ _BY_NAME = {"statics": dict, "classes": list, "orders": list, "started_as": dict
 
 @dataclasses.dataclass
 class Provenance:
-    """Every member is made of plain values, and all but `applied` go by the names of nodes."""
+    """Every member is made of plain values, and the dicts go by the names of nodes."""
 
     statics: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     """The static values of each object, by attribute, as `static_values` stores them."""
@@ -26,6 +26,8 @@ class Provenance:
     """The first form of each node whose form training has changed."""
     applied: set[str] = dataclasses.field(default_factory=set)
     """The rules of `skip` and `rename` that a `resume` has applied on the way to this state."""
+    has_start: bool = False
+    """The job had a template, so `changed` is complete. `jaxckpt.save` cannot know."""
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any], where: object = "The checkpoint") -> Self:
@@ -38,7 +40,7 @@ class Provenance:
             if not _holds_only(plain.get(name, []), list, str):
                 raise CorruptError(f"{where} has no valid manifest: its {name} is malformed.")
             members[name] = set(plain.get(name, []))
-        return cls(**members)
+        return cls(**members, has_start=bool(plain.get("has_start")))
 
     @classmethod
     def of_host(
@@ -78,6 +80,7 @@ class Provenance:
     def to_plain(self) -> dict[str, Any]:
         members = {name: getattr(self, name) for name in _BY_NAME}
         members |= {"changed": sorted(self.changed), "applied": sorted(self.applied)}
+        members["has_start"] = self.has_start and bool(self.statics)
         return {name: member for name, member in members.items() if member}
 
     def __or__(self, other: "Provenance") -> "Provenance":
@@ -97,7 +100,7 @@ class Provenance:
             names = sorted(filter(is_kept, by_name), key=lambda n: moved(n, prefixes) != n)
             members[member] = {moved(name, prefixes): by_name[name] for name in names}
         changed = {moved(name, prefixes) for name in self.changed if is_kept(name)}
-        return Provenance(**members, changed=changed, applied=self.applied)
+        return Provenance(**members, changed=changed, applied=self.applied, has_start=self.has_start)
 
 
 def prefixes_of(moves: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -3,6 +3,8 @@
 A static value is one that is no leaf: a static field of a pytree, or a plain attribute of an NNX
 module. Scalars, lists, tuples and dicts are stored as themselves. All else that can be stored is a
 `Fields` with a `tag`. A *record* is an object with named fields, such as a config dataclass.
+
+A secret, such as a config's `hf_token`, is stored as `REDACTED`, and stays the template's.
 """
 
 import argparse
@@ -12,8 +14,9 @@ import dataclasses
 import enum
 import functools
 import pathlib
+import re
 import types
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import jax
@@ -22,9 +25,10 @@ import numpy as np
 import xxhash
 
 from jaxckpt.arrays.dtypes import dtype_named, holds_numbers, in_native_order
+from jaxckpt.redaction import REDACTED, redact, redact_text
 from jaxckpt.tree import named_values, tf_iterators
 from jaxckpt.tree.holders import holder_of
-from jaxckpt.tree.keys import plain_key
+from jaxckpt.tree.keys import join, plain_key
 from jaxckpt.tree.libraries import derives_from
 from jaxckpt.tree.stored_types import SCALAR_TYPES, Fields
 
@@ -35,6 +39,10 @@ SMALL = 1024
 LARGE = 4_000_000
 """The most items of changed values that one checkpoint stores."""
 
+_MODE = re.compile(
+    r"(^|_)(deterministic|running_average|decode|inference|train(ing)?|eval(uating)?|test(ing)?)"
+    r"(_mode)?$"
+)
 _MAX_DEPTH = 16
 _BYTES_PER_ITEM = 8
 _PLAIN = SCALAR_TYPES - {str, bytes}
@@ -54,6 +62,28 @@ def is_same(one: Any, other: Any) -> bool:
     return bool(one == other) or repr(one) == repr(other)
 
 
+def different_fields(
+    owner: str, old: dict[str, Any], new: dict[str, Any]
+) -> Iterator[tuple[str, Any]]:
+    """Compares the stored static values of one object. Yields each name with its new value.
+
+    Each field of a record counts by itself, so that the others stay the template's.
+    """
+    for field in old.keys() | new.keys():
+        name = join(owner, field)
+        if field not in old or field not in new:
+            yield name, new.get(field, UNSTORABLE)
+        elif tag_of(old[field]) == tag_of(new[field]) == "record":
+            yield from different_fields(name, old[field]["fields"], new[field]["fields"])
+        elif not is_same(old[field], new[field]):
+            yield name, new[field]
+
+
+def is_mode(attribute: str, stored: Any) -> bool:
+    """Whether it is a flag that switches a model between training and evaluation."""
+    return (stored is None or type(stored) is bool) and bool(_MODE.search(attribute))
+
+
 class Encoder:
     """Encodes static values. One that several modules share is encoded once."""
 
@@ -61,26 +91,35 @@ class Encoder:
         self.size = 0
         """The items of the value that was encoded last."""
         self._limit = limit
-        self._known: dict[int, tuple[Any, Any]] = {}
+        self._known: dict[tuple[str, int], tuple[Any, Any]] = {}
 
-    def encode(self, value: Any) -> Any:
+    def encode(self, name: str, value: Any) -> Any:
         """Returns the stored value, its digest if it is over the limit, or `UNSTORABLE`."""
         kind = type(value)
         if kind is bool or kind is float or value is None:
             return value
         if kind is types.FunctionType:
             return UNSTORABLE
-        if id(value) not in self._known:
-            self._known[id(value)] = value, self._whole(value, 0)
-        return self._known[id(value)][1]
+        key = (name, id(value))
+        if key not in self._known:  # It holds the value too, so that no other takes its id.
+            self._known[key] = value, self._whole(name, value, 0)
+        return self._known[key][1]
 
-    def _whole(self, value: Any, depth: int) -> Any:
+    def _whole(self, name: str, value: Any, depth: int) -> Any:
         self.size = 0
         try:
             stored = self._part(value, depth)
-            if self.size <= self._limit or tag_of(stored) in ("record", "digest"):
+            if tag_of(stored) in ("record", "digest"):
                 return stored
-            return _digest(repr(stored).encode(errors="backslashreplace"))
+            if self.size > self._limit:
+                return _digest(repr(stored).encode(errors="backslashreplace"))
+            # A vocabulary may well have the word "password".
+            is_vocabulary = type(stored) is dict and set(map(type, stored.values())) == {int}
+            public = value if is_vocabulary else redact(value, name)
+            if public is value:
+                return stored
+            self.size = 0
+            return self._part(public, depth)
         except Exception:  # Also from the value's own methods: a static value never fails a save.
             return UNSTORABLE
 
@@ -97,7 +136,7 @@ class Encoder:
         if kind is list or kind is tuple:
             return kind(self._items(value, depth))
         if isinstance(value, enum.Enum | pathlib.PurePath):
-            text = named_values.text_of(value)
+            text = redact_text(named_values.text_of(value))
             return Fields(tag="named", of=named_values.class_name(kind), text=text)
         if isinstance(value, np.ndarray | np.generic | jax.Array):
             return self._array(value)
@@ -142,7 +181,7 @@ class Encoder:
         for name, value in fields.items():
             if size > 4 * LARGE:
                 raise ValueError("The value is too large.")
-            part = self._whole(value, depth + 1)
+            part = self._whole(name, value, depth + 1)
             size += self.size
             if part is not UNSTORABLE:
                 stored[name] = part
@@ -208,6 +247,8 @@ class Decoder:
 
     def _decode(self, stored: Any, like: Any) -> Any:
         kind = type(stored)
+        if kind is str and (stored == REDACTED or (REDACTED in stored and type(like) is str)):
+            return like
         if kind in SCALAR_TYPES:
             return stored
         if kind is Fields:
@@ -231,6 +272,8 @@ class Decoder:
 
     def _tagged(self, stored: Fields, like: Any) -> Any:
         match stored["tag"]:
+            case "named" if REDACTED in stored["text"]:
+                return like
             case "named":
                 return named_values.from_text(self._class(stored["of"], like), stored["text"])
             case "array":

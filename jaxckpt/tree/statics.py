@@ -53,7 +53,7 @@ def stored_statics(owners: Iterable[Owner]) -> dict[str, dict[str, Any]]:
         if owner.statics or flax_versions.is_graph_class(type(owner.value)):
             stored = found.setdefault(owner.name, {})
             for attribute, value in owner.statics.items():
-                encoded = encoder.encode(value)
+                encoded = encoder.encode(attribute, value)
                 if encoded is not UNSTORABLE:
                     stored[attribute] = encoded
     return found
