@@ -7,10 +7,10 @@ from typing import Any
 
 from jaxckpt.arrays.facade import Lazy
 from jaxckpt.arrays.lazy import LazyArray, Request, read_all
-from jaxckpt.cluster import job_size
 from jaxckpt.errors import CorruptError, MismatchError, StepChangedError
 from jaxckpt.format.checkpoint import Checkpoint, Reworked
 from jaxckpt.restoring import applied
+from jaxckpt.restoring.host_statics import own_provenance
 from jaxckpt.restoring.options import LoadOptions, Remedies
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.restore import Restore, Unfit
@@ -58,7 +58,12 @@ def fitted(
         if remedies.migrate is None:
             raise MismatchError(str(error)) from None
     logger.info("%s does not fit the template, so it goes through migrate.", checkpoint.location)
-    provenance, _ = Provenance.of_host(checkpoint.provenance, *job_size(), checkpoint.location)
+    provenance, unresolved = own_provenance(checkpoint, remedies)
+    if unresolved:  # The result of `migrate` has only this host's static values.
+        raise MismatchError(
+            f"{listing(unresolved)} differed between the hosts that saved {checkpoint.location}, "
+            "and this job has another number of hosts. Pass on_resize."
+        )
     changed = remedies.migrate(_as_lazy_tree(checkpoint.tree, "", checkpoint.is_keyed, provenance))
     migrated = Reworked(checkpoint, changed.tree)
     migrated.is_keyed &= changed.is_keyed  # It may take from other checkpoints.

@@ -1,6 +1,5 @@
 """One restore from an open checkpoint: match, read, and only then change anything."""
 
-import dataclasses
 import logging
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +13,7 @@ from jaxckpt.gc_pause import collection_paused
 from jaxckpt.restoring import in_place
 from jaxckpt.restoring.advice import FOR_THE_RUNNER, advice_for
 from jaxckpt.restoring.equinox_order import named_in_order
+from jaxckpt.restoring.host_statics import own_provenance
 from jaxckpt.restoring.lineage import Outline
 from jaxckpt.restoring.matching import Matcher
 from jaxckpt.restoring.options import LoadOptions, Remedies, Restored
@@ -88,11 +88,7 @@ class Restore:
         root = root_of(options.only)
         self._remedies = remedies
         with collection_paused():
-            recorded, resized = Provenance.of_host(
-                checkpoint.provenance, *job_size(), checkpoint.location
-            )
-            if remedies.on_resize == "reset":
-                options = dataclasses.replace(options, reset=options.reset.union(resized))
+            recorded, unresolved = own_provenance(checkpoint, remedies)
             self._tree, provenance = renamed_with_provenance(
                 checkpoint.tree, recorded, options.rename
             )
@@ -101,10 +97,9 @@ class Restore:
                 provenance = remedies.lineage.with_own_changes(provenance)
             self._matcher = Matcher(checkpoint, loads, options, remedies, provenance)
             self._recipe = self._match(like, root)
-        if remedies.is_resuming and remedies.on_resize not in ("first", "reset"):
-            line = 'differed between the hosts, whose number has changed. Pass on_resize="first"'
-            skip = self._matcher.skip
-            self._matcher.differences += [(name, line) for name in resized if name not in skip]
+        line = "differed between the hosts, whose number has changed, so it needs an on_resize"
+        skip = self._matcher.skip
+        self._matcher.differences += [(name, line) for name in unresolved if name not in skip]
         self._check_skip()
         self._check(has_template=like is not None, root=root)
 

@@ -14,18 +14,18 @@ def digest_of(provenance: dict[str, Any]) -> str:
     return checksum(values.text_of(values.encode(provenance)))
 
 
-def changed_statics(saved: Checkpoint, provenance: dict[str, Any], hosts: int) -> list[str]:
+def changed_statics(saved: Checkpoint, provenance: dict[str, Any], overwrites: bool) -> list[str]:
     """Names host 0's trained static values that are not those of a checkpoint of the same step.
 
-    A program may save, evaluate, and save again with the metrics, so its mode does not count.
+    A program may save, evaluate, and save again with the metrics, so a mode alone is no conflict.
     """
-    old, _ = Provenance.of_host(saved.provenance, 0, hosts, saved.location)
+    old = Provenance.from_plain(saved.provenance, saved.location)
     new = Provenance.from_plain(provenance)
     return [
         name
         for owner in old.statics.keys() & new.statics.keys()
         for name, value in different_fields(owner, old.statics[owner], new.statics[owner])
-        if name in new.changed and not is_mode(name.rpartition("/")[2], value)
+        if name in new.changed and (overwrites or not is_mode(name.rpartition("/")[2], value))
     ]
 
 

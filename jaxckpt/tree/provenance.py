@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from jaxckpt.errors import CorruptError
-from jaxckpt.tree.keys import join, longest_prefix, moved
+from jaxckpt.tree.keys import longest_prefix, moved
 
 _BY_NAME = {"statics": dict, "classes": list, "orders": list, "started_as": dict}
 
@@ -43,31 +43,12 @@ class Provenance:
         return cls(**members, has_start=bool(plain.get("has_start")))
 
     @classmethod
-    def of_host(
-        cls, plain: Mapping[str, Any], host: int, hosts: int, where: object
-    ) -> tuple["Provenance", list[str]]:
-        """Returns one host's own. On another number of hosts, it returns the first one's.
-
-        The list then names the trained static values that differed, but for floats and text.
-        """
+    def of_each_host(cls, plain: Mapping[str, Any], where: object) -> list["Provenance"]:
+        """Returns one for each host that saved, or only one if theirs were all the same."""
         first, parts = cls.from_plain(plain, where), plain.get("hosts", [])
         if not _holds_only(parts, list, dict):
             raise CorruptError(f"{where} has no valid manifest: its hosts are malformed.")
-        if len(parts) == hosts:
-            return first | cls.from_plain(parts[host], where), []
-        differing = set()
-        common = {owner: dict(statics) for owner, statics in first.statics.items()}
-        for part in (cls.from_plain(each, where) for each in parts):
-            changed = first.changed | part.changed
-            for owner, statics in part.statics.items():
-                for attribute, value in statics.items():
-                    if first.statics.get(owner, {}).get(attribute) == value:
-                        continue
-                    if join(owner, attribute) not in changed:
-                        common.get(owner, {}).pop(attribute, None)  # Each template has its own.
-                    elif type(value) not in (float, str):
-                        differing.add(join(owner, attribute))
-        return dataclasses.replace(first, statics=common), sorted(differing)
+        return [first | cls.from_plain(part, where) for part in parts] or [first]
 
     def beyond(self, first: "Provenance") -> "Provenance":
         """Returns what must be added to another host's to get this one."""

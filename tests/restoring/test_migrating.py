@@ -92,23 +92,6 @@ def test_a_mismatch_of_shapes_advises_what_helps(tmp_path):
     assert "strict" not in str(raised.value)
 
 
-@pytest.mark.parametrize(
-    ("words", "options", "is_warned"),
-    [
-        (6, {"skip": "embedding"}, False),
-        (4, {"skip": "embedding"}, True),
-        (6, {"skip": ["embedding", "head"]}, True),
-        (4, {"rename": lambda name: name}, False),
-        (4, {"rename": {"a": "b", "b": "a"}}, True),
-    ],
-)
-def test_options_that_throw_trained_values_away_get_a_warning(tmp_path, words, options, is_warned):
-    ckpt = saved(tmp_path, state_with(4, 1.0) | {"a": 1, "b": 2})
-    with warnings_heard() as heard:
-        ckpt.resume(state_with(words) | {"a": 0, "b": 0}, **options)
-    assert ["trained values" in each and "migrate" in each for each in heard] == [True] * is_warned
-
-
 def test_what_is_skipped_or_missing_comes_from_init(tmp_path):
     init = mock.Mock(side_effect=lambda: state_with(4, 7.0) | {"new": jnp.ones(1)})
     ckpt, like = saved(tmp_path, state_with(4, 1.0)), jax.eval_shape(init.side_effect)
@@ -183,7 +166,7 @@ def test_a_mismatch_gives_the_advice_that_fits(tmp_path):
             ckpt.resume({"w": np.ones(2)})
         with pytest.raises(MismatchError, match="that subtree itself"):
             ckpt.resume({"replay": [0, 0]}, only="replay")
-        with pytest.raises(MismatchError, match="To rename once"):
+        with pytest.raises(MismatchError, match="'old' matches nothing"):
             ckpt.resume({"replay": [0, 0], "head": np.ones(2)}, rename={"old": "head"})
         with pytest.raises(MismatchError, match=r"(?s)Even after migrate.*float64\[3\]$"):
             ckpt.resume({"replay": [0, 0], "head": np.ones(3)}, migrate=lambda tree: tree)

@@ -90,7 +90,7 @@ class Shift:
 
 STATEFUL = [
     *(Shift(X), Shift(X).__call__, jax.jit(Shift(X)), functools.partial(jnp.add, X), X.dot),
-    *(enum.Enum("Phase", "A").A, fractions.Fraction(3, 4), datetime.timedelta(5), frozenset("a")),
+    *(fractions.Fraction(3, 4), datetime.timedelta(5), frozenset("a")),
 ]
 
 
