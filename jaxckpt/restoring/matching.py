@@ -234,7 +234,8 @@ class Matcher:
             return _ABSENT
         # A cache or a sown value may be a recurrent state or a sum, which only training needs.
         left_out = set() if self._will_train else set(saved.pairs.stored_caches)
-        if needs_replacing(node, stored, saved.pairs, left_out):
+        first_form = self._provenance.started_as[node.name]
+        if needs_replacing(node, stored, first_form, saved.pairs, left_out):
             # A job that saves only a part of its state has None in place of the rest.
             may_be_left_out = node.name in self._skip_if_absent or not self._options.strict
             if stored.value is None and may_be_left_out:

@@ -122,7 +122,9 @@ class Growth:
                 yield owner.value
 
 
-def needs_replacing(node: Node, stored: Node, pairs: Counterparts, left_out: set[str]) -> bool:
+def needs_replacing(
+    node: Node, stored: Node, origin: forms.Origin, pairs: Counterparts, left_out: set[str]
+) -> bool:
     """Whether the stored node is so unlike the template's that it is restored without that."""
     if isinstance(node, Branch) and node.level.is_cache:
         return False
@@ -138,8 +140,9 @@ def needs_replacing(node: Node, stored: Node, pairs: Counterparts, left_out: set
         return False  # `eqx.filter` has put None there.
     live, saved = forms.form_of(node), forms.form_of(stored)
     if isinstance(live, forms.ArrayForm) and isinstance(saved, forms.ArrayForm):
-        has_shape = saved.shape in (live.shape, live.shape[1:])  # The first may be `pmap`'s axis.
-        return not has_shape or (array_kind(node.value) == "jax" and not fits_jax(saved.dtype))
+        if saved.shape not in (live.shape, live.shape[1:]):  # The first may be `pmap`'s axis.
+            return "shape" in origin
+        return array_kind(node.value) == "jax" and not fits_jax(saved.dtype)
     if isinstance(live, forms.Container) and isinstance(saved, forms.Container):
         return live.is_sequence != saved.is_sequence and not live.keys
     return live != "object" and forms.kind_of(live) != forms.kind_of(saved)

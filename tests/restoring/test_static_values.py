@@ -95,11 +95,11 @@ def test_a_static_value_that_cannot_be_stored_never_fails_a_save(tmp_path):
     values = [threading.Lock(), Unprintable(), loop, {object(): 1}, np.array([None]), "\ud800"]
 
     def fresh():
-        train = TrainState.create(apply_fn=print, params=jnp.ones(2), tx=optax.adam(0.1))
+        train = TrainState.create(apply_fn=print, params={"w": jnp.ones(2)}, tx=optax.adam(0.1))
         return {"train": train, "others": [FlaxState(jnp.ones(2), each) for each in values]}
 
     def advance(state, step):
-        return state | {"train": state["train"].apply_gradients(grads=jnp.ones(2))}
+        return state | {"train": state["train"].apply_gradients(grads={"w": jnp.ones(2)})}
 
     job(tmp_path, fresh, advance, 1)
     with warnings_heard() as heard:

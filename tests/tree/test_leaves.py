@@ -117,6 +117,7 @@ class Sowing(nnx.Module):
             self.sow(nnx.Intermediate, "hidden", self.layer(jnp.ones((size, 2))))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Newer Flax prefers `nnx.capture`.
 @pytest.mark.parametrize(("saved", "live"), [([1], []), ([], [1]), ([1, 1], [3]), ([1], [1, 2])])
 def test_a_sown_value_does_not_block_a_load(tmp_path, saved, live):
     jaxckpt.save(tmp_path, Sowing(1, saved))
