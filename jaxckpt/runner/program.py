@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import signal
 import sys
 import traceback
@@ -21,6 +20,7 @@ from jaxckpt.runner.experiment import Experiment
 from jaxckpt.runner.settings import CommandLine
 from jaxckpt.runner.start_up import StartUp
 from jaxckpt.runner.training import train
+from jaxckpt.saving.watchdog import end_now
 from jaxckpt.text import printable_lines
 
 flags.disclaim_key_flags()
@@ -130,6 +130,4 @@ def _exit(status: int) -> NoReturn:
     if not jax.distributed.is_initialized():
         sys.exit(status)
     # A normal exit waits at JAX's barrier, for minutes, for hosts that may never come.
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+    end_now(status)
