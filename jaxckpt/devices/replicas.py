@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import xxhash
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxckpt import jax_versions
 from jaxckpt.arrays.boxes import Box, whole
@@ -31,10 +31,10 @@ class Replica(NamedTuple):
 
 
 def by_device(arrays: Sequence[jax.Array]) -> list[list[Replica]]:
-    """For each array, digests what each local device holds. All hosts call this together."""
+    """For each array, digests what each local device holds."""
     shards = [shardings.shard_on_each_device(array) for array in arrays]
     replicas = []
-    for array, found in zip(arrays, _digests(arrays, shards, by_rows=False), strict=True):
+    for array, found in zip(arrays, _digests(shards, by_rows=False), strict=True):
         numbers = shardings.local_shard_numbers(array.sharding, array.shape)
         replicas.append([Replica(n, rows[0]) for n, rows in zip(numbers, found, strict=True)])
     return replicas
@@ -43,7 +43,7 @@ def by_device(arrays: Sequence[jax.Array]) -> list[list[Replica]]:
 def by_row(arrays: Sequence[Any]) -> list[list[Replica]]:
     """For each JAX, NumPy or PyTorch array, digests this host's rows along `pmap`'s axis."""
     shards = [_shards_of(array) for array in arrays]
-    found = _digests(arrays, [list(each.values()) for each in shards], by_rows=True)
+    found = _digests([list(each.values()) for each in shards], by_rows=True)
     replicas = []
     for boxes, digests in zip(shards, found, strict=True):
         # A row that is itself sharded has a digest for each of its pieces.
@@ -72,15 +72,13 @@ def _shards_of(array: Any) -> dict[Box, Any]:
     return {whole(array.shape): array}
 
 
-def _digests(
-    arrays: Sequence[Any], shards: list[list[Any]], by_rows: bool
-) -> list[list[list[str]]]:
+def _digests(shards: list[list[Any]], by_rows: bool) -> list[list[list[str]]]:
     """For each array and each of its shards: one digest, or one for each row."""
     on_devices: dict[int, list[list[str]]] = {}
     try:
         started = {
-            number: _start_on_devices(array, own, len(own[0]) if by_rows else 1)
-            for number, (array, own) in enumerate(zip(arrays, shards, strict=True))
+            number: _start_on_devices(own, len(own[0]) if by_rows else 1)
+            for number, own in enumerate(shards)
             if own and not _is_on_the_host(own[0])
         }
         for number, found in jax.device_get(started).items():
@@ -102,26 +100,31 @@ def _is_on_the_host(shard: Any) -> bool:
     )
 
 
-def _start_on_devices(array: jax.Array, shards: list[jax.Array], rows: int) -> list[jax.Array]:
+def _start_on_devices(shards: list[jax.Array], rows: int) -> list[jax.Array]:
+    """Runs on this host's devices alone, as the other hosts may not be saving."""
     with programs.apart_from_the_callers():
-        if not isinstance(array.sharding, jax.NamedSharding):
-            return [programs.digests(shard, rows) for shard in shards]
-        everywhere = _on_each_device(array.sharding, rows)(array)
-    by_device = {each.device: each.data for each in everywhere.addressable_shards}
+        if len(shards) == 1:
+            return [programs.digests(shards[0], rows)]
+        sharding, digest_each = _on_each_device(tuple(shard.device for shard in shards), rows)
+        # JAX takes the shards for replicas of one array, and does not look at their values.
+        joined = jax.make_array_from_single_device_arrays(shards[0].shape, sharding, shards)
+        found = digest_each(joined)
+    by_device = {each.device: each.data for each in found.addressable_shards}
     return [by_device[shard.device] for shard in shards]
 
 
 @functools.lru_cache(maxsize=1024)
-def _on_each_device(sharding: jax.NamedSharding, rows: int) -> Any:
-    """One program for the mesh, with no collective. Else each device would compile its own."""
+def _on_each_device(devices: tuple[Any, ...], rows: int) -> tuple[jax.NamedSharding, Any]:
+    """One program for all the devices, with no collective. Else each would compile its own."""
+    mesh = Mesh(np.array(devices), ("device",))
     each = jax_versions.shard_map(
         lambda shard: programs.digests(shard, rows),
-        mesh=sharding.mesh,
-        in_specs=sharding.spec,
-        out_specs=PartitionSpec(sharding.mesh.axis_names),
+        mesh=mesh,
+        in_specs=PartitionSpec(),
+        out_specs=PartitionSpec("device"),
         is_checked=False,
     )
-    return jax.jit(each)
+    return jax.NamedSharding(mesh, PartitionSpec()), jax.jit(each)
 
 
 def _hashed_on_the_host(shard: Any, by_rows: bool) -> list[str]:

@@ -77,7 +77,7 @@ class Part:
 
 
 class Parts:
-    """The parts of one state. All hosts make theirs together, as that runs programs on devices."""
+    """The parts of one state, as one host holds them."""
 
     def __init__(self, description: Description, *, compares_hosts: bool) -> None:
         self._description = description
