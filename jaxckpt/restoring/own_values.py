@@ -19,7 +19,7 @@ from jaxckpt.devices.targets import CannotPlace, Target
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.checkpoint import Checkpoint, Reworked
 from jaxckpt.format.scopes import Copies, Path, Scope, name_of, node_at, places_after, replaced
-from jaxckpt.restoring import resizing, targets
+from jaxckpt.restoring import applied, resizing, targets
 from jaxckpt.restoring.options import LoadOptions, Remedies
 from jaxckpt.text import listing, shown
 from jaxckpt.transforms.rename import renamed
@@ -165,6 +165,7 @@ class OwnValues:
 def _wanted(
     checkpoint: Checkpoint, like: Any, options: LoadOptions, remedies: Remedies
 ) -> list[_Wanted]:
+    options = applied.left_to_apply(options, checkpoint, remedies)
     root, tree = root_of(options.only), checkpoint.tree
     flat = Flat(like, root)
     skipped = Subtrees("skip", options.skip or (), root).learn_positions(flat)

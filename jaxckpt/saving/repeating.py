@@ -10,7 +10,7 @@ from jaxckpt.cluster import Cluster
 from jaxckpt.errors import ConflictError, CorruptError, StorageError
 from jaxckpt.format.manifest import Manifest, read_manifest
 from jaxckpt.format.opening import NativeCheckpoint
-from jaxckpt.saving import changes
+from jaxckpt.saving import changes, host_provenance
 from jaxckpt.saving.agreeing import Agreement
 from jaxckpt.saving.filling import filled
 from jaxckpt.saving.plan import Batch, Plan
@@ -81,6 +81,7 @@ def _changed_leaves(
         if host == 0:
             overwrites = agreement.wishes.overwrites
             changed += changes.changed_in_scopes(saved, description, hosts, overwrites=overwrites)
+            changed += host_provenance.changed_statics(saved, description.provenance, overwrites)
         return changed
 
     def judge_outlines(reports: list[Any]) -> list[str]:
