@@ -14,7 +14,7 @@ from jaxckpt.arrays.boxes import Box, whole
 from jaxckpt.arrays.kinds import describe, torch_to_numpy
 from jaxckpt.arrays.lazy import LazyArray, Request
 from jaxckpt.arrays.streaming import Content, bytes_in_order
-from jaxckpt.buffers import Array
+from jaxckpt.buffers import Array, as_bytes
 from jaxckpt.devices import programs, shardings
 from jaxckpt.devices.transfers import REFUSALS, alias, lies_as_in_numpy, warn_once
 from jaxckpt.threads import CORES, run_all
@@ -132,7 +132,10 @@ def _hashed_on_the_host(shard: Any, by_rows: bool) -> list[str]:
     if isinstance(shard, jax.Array) and not _is_viewed_in_place(shard):
         shard = alias(shard)
     values: Array = np.asarray(shard)
-    return _hashed([values[row, ...] for row in range(len(values))] if by_rows else [values])
+    rows = [values[row, ...] for row in range(len(values))] if by_rows else [values]
+    if values.flags.c_contiguous:
+        return [xxhash.xxh3_64_hexdigest(as_bytes(row).data) for row in rows]
+    return _hashed(rows)
 
 
 def _is_viewed_in_place(shard: jax.Array) -> bool:

@@ -134,8 +134,11 @@ class Parts:
         while todo:
             node, path = todo.pop()
             is_object = node.name in self._objects
-            if isinstance(node.value, LazyArray) and node.value in self._replicas:
-                yield self._array_part(node, path)
+            if isinstance(node.value, LazyArray):
+                if node.value in self._replicas:
+                    yield self._array_part(node, path)
+                elif self._arrays[node.value].reach != "sharded":  # `checks` has compared those.
+                    yield Part(path, node, [Replica(0, summary(node.value))])
             elif isinstance(node, Leaf) or (
                 (is_object or _is_one_value(node)) and self._is_only_on_this_host(node)
             ):
@@ -153,7 +156,7 @@ class Parts:
 
     def _digest(self, value: Any) -> str:
         # Each host stores its own share of these anyway, or only the template has the value.
-        if isinstance(value, LazyArray | PerHostSlot | HostValues | Opaque):
+        if isinstance(value, PerHostSlot | HostValues | Opaque):
             return type(value).__name__
         text = ascii(values.encode(value, lambda array: [sorted(set(self._replicas[array]))]))
         return digest_of(text)

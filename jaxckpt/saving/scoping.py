@@ -203,7 +203,9 @@ def _with_own_arrays(tree: Any, name: str, suffix: str, host: int, arrays: list[
 
     def own_array(name: str, array: LazyArray) -> LazyArray:
         array = dataclasses.replace(array)  # Arrays are told apart by identity.
-        arrays.append(ArrayLeaf(name + suffix, array, "own", on_host(host, (1,) * len(array.shape))))
+        arrays.append(
+            ArrayLeaf(name + suffix, array, "own", on_host(host, (1,) * len(array.shape)))
+        )
         return array
 
     def own_leaf(name: str, leaf: Any) -> Any:

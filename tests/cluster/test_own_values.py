@@ -232,7 +232,9 @@ def test_past_a_limit_the_first_ones_is_stored_and_resume_acts_as_after_a_resize
     save(3, tmp_path, make, gather=limit == "MAX_FORWARDED_BYTES")
     assert size_of(tmp_path) < 2.1 * WEIGHTS.nbytes
     assert "only the first one's are saved: drifted, buffer" in caplog.text
-    with pytest.raises(MismatchError, match=r"replica:\n  buffer .* only the first one's.*\nResume"):
+    with pytest.raises(
+        MismatchError, match=r"replica:\n  buffer .* only the first one's.*\nResume"
+    ):
         resume(3, tmp_path, make)
     for host, state in enumerate(resume(3, tmp_path, make, on_resize="first")):
         assert_same(state, make(0) | {"position": host})
@@ -249,8 +251,8 @@ def test_messages_do_not_grow_with_the_leaves_that_are_equal(tmp_path, differing
     def bytes_sent(leaves):
         messages, on_all = simulated_job(2, tmp_path / str(leaves))
         sizes, put = [], messages.put
-        messages.put = lambda key, value: sizes.append(len(value) * ("/reports/" in key)) or put(
-            key, value
+        messages.put = lambda key, value: (
+            sizes.append(len(value) * ("/reports/" in key)) or put(key, value)
         )
         state = {f"layer {n}": np.ones(2) for n in range(leaves)}
         on_all(lambda host, ckpt: (ckpt.save(1, state | {"at": host * differing}), ckpt.close()))

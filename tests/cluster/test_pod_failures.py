@@ -92,7 +92,7 @@ def on_hosts_that_fail(host, folder):
         with pytest.raises(HostError, match="host 0 has step 2, and host 1 has step 3"):
             checkpointer.save(2 + host, state(2))
         with pytest.raises(HostError, match=r"Only on host 1: x float64\[2\]"):
-            checkpointer.save(2, {**state(2), "x": np.ones(1 + host)})
+            checkpointer.save(2, {**state(2), "x" if host else "y": np.ones(2)})
         with pytest.raises(jaxckpt.UnsupportedError, match="Cannot save x"):
             checkpointer.save(2, {"x": print if host else 1})
         with pytest.raises(HostError, match="same calls in the same order"):

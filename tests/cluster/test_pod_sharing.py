@@ -67,12 +67,13 @@ def on_hosts_that_share(host, folder):
             checkpointer.save(1, state)
             checkpointer.wait()
             check(run, 1, [1 / 3] * 3)
-            # The copies of the first array drift apart later. Host 0's is then saved, whole.
+            # The copies of the first array drift apart later. Each host then saves its own, whole.
             drifted = values[0].copy()
             drifted.view("u2")[-1, -1] += host
             checkpointer.save(2, [shard(drifted), *state[1:]])
             checkpointer.wait()
-            check(run, 2, [0.58, 0.21, 0.21])
+            check(run, 2, [1 / 3] * 3)
+            assert_holds(checkpointer.resume(state)[0][0], drifted)
     with as_accelerators():
         check(saved(Path(folder, "device"), state, staging="device"), 1, [1 / 3] * 3)
         check(saved(Path(folder, "capped"), state, host_memory=100_000), 1, [1 / 3] * 3)
@@ -111,9 +112,8 @@ def on_hosts_that_share(host, folder):
         saved(Path(folder, "read-only and sharded"), shard(np.ones(6, "f4"), ALL))
 
 
-def test_three_hosts_write_a_third_each_unless_one_cannot_or_the_copies_differ(tmp_path):
-    results = run_pod(3, on_hosts_that_share, tmp_path)
-    assert results[0][1].count("only the first host's values are saved: 0.") == 2
+def test_three_hosts_write_a_third_each_unless_one_cannot(tmp_path):
+    run_pod(3, on_hosts_that_share, tmp_path)
 
 
 def on_hosts_that_reshard(host, folder):

@@ -16,7 +16,15 @@ from jaxckpt import Checkpointer, Keep, PerHost
 from jaxckpt.arrays.dtypes import dtype_named
 from jaxckpt.cluster import Cluster
 from tests.cluster.pod import run_pod
-from tests.support import array_file, assert_same, bits, counting_compiles, counting_reads, flip_bit
+from tests.support import (
+    array_file,
+    as_accelerators,
+    assert_same,
+    bits,
+    counting_compiles,
+    counting_reads,
+    flip_bit,
+)
 
 pytestmark = pytest.mark.slow
 AWKWARD = np.array([0x80000000, 1, 0x7FC01234, 0xFF800001], np.uint32).view("f4")
@@ -70,7 +78,8 @@ def on_replicated_hosts(host, folder):
 
     if host == 1:
         alone = {"own": PerHost(7), "jit": shard(AWKWARD)}
-        jaxckpt.save(Path(folder, "one shot"), alone)
+        with as_accelerators():  # The replicas are then compared by a program on the devices.
+            jaxckpt.save(Path(folder, "one shot"), alone)
         assert_same(jaxckpt.load(Path(folder, "one shot"), alone), alone)
         with Checkpointer(Path(folder, "alone"), coordinate=False, every_secs=0) as checkpointer:
             assert checkpointer.maybe_save(1, alone)
@@ -79,14 +88,12 @@ def on_replicated_hosts(host, folder):
             jaxckpt.save(Path(folder, "refused"), shard(np.ones(6, "f4"), "host"))
 
     with Checkpointer(Path(folder, "keys"), replicated=True) as checkpointer:
-        with pytest.raises(jaxckpt.UnsupportedError, match="from host to host"):
-            checkpointer.save(1, jax.pmap(jax.random.key)(np.full(2, host)))
-        checkpointer.save(1, {"position": host})
+        checkpointer.save(1, keys := jax.pmap(jax.random.key)(np.full(2, host)))
+        assert_same(checkpointer.resume(jax.pmap(jax.random.key)(np.full(2, 9))), (keys, 1))
 
 
 def test_replicated_state_restores_exactly_on_three_hosts_with_or_without_a_shared_disk(tmp_path):
-    results = run_pod(3, on_replicated_hosts, tmp_path)
-    assert "values are saved: position" in results[0][1]
+    run_pod(3, on_replicated_hosts, tmp_path)
 
 
 def sharded_values(step):

@@ -75,20 +75,8 @@ def test_only_the_named_subtrees_lose_their_device_axis(tmp_path):
         jaxckpt.save(tmp_path / "b", {**state, "ema": np.ones(3)}, replicated=True)
 
 
-def test_the_first_save_warns_of_replicas_that_differ(tmp_path, caplog):
-    state = jax.pmap(lambda i: {"same": jnp.nan, "batch_mean": i + 1.0})(np.arange(DEVICES))
-    with jaxckpt.Checkpointer(tmp_path, replicated=True) as checkpointer:
-        checkpointer.save(1, state)
-        checkpointer.save(2, state)
-    assert caplog.text.count("batch_mean") == 1
-    assert "same" not in caplog.text
-    assert jaxckpt.load(tmp_path)["batch_mean"] == 1
-
-
-def test_keys_that_differ_by_device_need_per_host(tmp_path):
+def test_per_host_keeps_the_device_axis_inside_replicated_state(tmp_path):
     keys = jax.pmap(jax.random.key)(np.arange(DEVICES))
-    with pytest.raises(jaxckpt.UnsupportedError, match=r"noise.*PerHost"):
-        jaxckpt.save(tmp_path, {"noise": keys}, replicated=True)
     jaxckpt.save(tmp_path, {"noise": jaxckpt.PerHost(keys)}, replicated=True)
     loaded = jaxckpt.load(tmp_path, {"noise": jaxckpt.PerHost(keys)}, replicated=True)
     assert_same(loaded["noise"].value, keys)

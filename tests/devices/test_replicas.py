@@ -108,7 +108,10 @@ def drifted(values, spec, drift, devices=(2, 2)):
 def on_each_device(state):
     arrays = state | {"key": jax.random.key_data(state["key"])}
     return {
-        name: (array.sharding, [(each.device, bits(each.data)) for each in array.addressable_shards])
+        name: (
+            array.sharding,
+            [(each.device, bits(each.data)) for each in array.addressable_shards],
+        )
         for name, array in arrays.items()
     }
 
