@@ -64,7 +64,11 @@ class StaticMatcher:
             saved, own = self._saved.statics.get(owner.name), statics.get(owner.name, {})
             if saved is None or (saved == own and not self._saved.changed):
                 continue
-            new = self._trained_values(owner.name, owner.statics, own, saved)
+            try:
+                new = self._trained_values(owner.name, owner.statics, own, saved)
+            except (LookupError, TypeError, ValueError, AttributeError) as error:
+                self.differences.append((owner.name, f"unusable static values: {error!r}"))
+                continue
             if new and owner.branch:
                 builds[owner.branch] = functools.partial(_built, owner.branch.level.build, new)
             elif new:

@@ -9,8 +9,6 @@ import gc
 from collections.abc import Iterable
 from typing import Any
 
-from jax._src import tree_util as private_tree_util
-
 from jaxckpt import flax_versions
 from jaxckpt.tree import mappings, nnx_states
 from jaxckpt.tree.flatten import Branch, Flat
@@ -22,7 +20,10 @@ from jaxckpt.tree.patterns import is_within
 from jaxckpt.tree.statics import children_in_graph, owners_in
 from jaxckpt.tree.stored_types import Notes
 
-_LIBRARIES = {"builtins", "collections", "equinox", "flax", "jax", "jaxckpt", "ml_collections"}
+_LIBRARIES = {
+    "builtins", "collections", "equinox", "flax", "jax", "jaxckpt", "ml_collections", "orbax",
+}  # fmt: skip
+"""Their mappings name their keys, or are never part of a model."""
 
 
 def orders_in(flat: Flat) -> dict[str, list[list[str]]]:
@@ -110,11 +111,13 @@ def _modules_in_memory() -> list[Any]:
 
 def _has_own_mappings() -> bool:
     """Few programs register a mapping, and the others are spared the search."""
+    from jax._src import tree_util  # JAX has no public list of its registered classes.
+
     return any(
         kind.__module__.partition(".")[0] not in _LIBRARIES
         and mappings.is_mapping(kind)
         and not flax_versions.is_graph_class(kind)
-        for kind in list(private_tree_util._registry)
+        for kind in list(tree_util._registry)
     )
 
 

@@ -36,6 +36,14 @@ class Provenance:
             members[name] = member = plain.get(name, {})
             if not (_holds_only(member, dict, str) and _holds_only([*member.values()], list, kind)):
                 raise CorruptError(f"{where} has no valid manifest: its {name} are malformed.")
+        lists_of_text = [
+            *members["classes"].values(),
+            *(order for orders in members["orders"].values() for order in orders),
+            *(origin.get("keys", []) for origin in members["started_as"].values()),
+        ]
+        are_texts = all(_holds_only(each, list, str) for each in lists_of_text)
+        if not (are_texts and all(members["classes"].values())):
+            raise CorruptError(f"{where} has no valid manifest: its provenance is malformed.")
         for name in ("changed", "applied"):
             if not _holds_only(plain.get(name, []), list, str):
                 raise CorruptError(f"{where} has no valid manifest: its {name} is malformed.")

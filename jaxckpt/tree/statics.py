@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import pathlib
+import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from jaxckpt.tree.static_values import UNSTORABLE, Encoder
 from jaxckpt.tree.stored_types import SCALAR_TYPES, Fields, NotedDict, NotedList
 
 PLAIN_CONTAINERS = frozenset({dict, list, tuple, Fields, NotedDict, NotedList})
+_NEVER_NODES = SCALAR_TYPES | {types.FunctionType}
 _FLAX_BOOKKEEPING = ("_pytree__", "_object__")
 
 
@@ -122,13 +124,13 @@ def _owners_in_graph(name: str, node: Any, state: Any, seen: set[int]) -> Iterat
             return
         seen.add(id(node))
     has_attributes = is_module or dataclasses.is_dataclass(type(node))
-    parts = {key_text(key): part for key, part in state.items()}
+    parts = {k if type(k) is str else key_text(k): part for k, part in state.items()}
     statics = {}
     for key, child in children_in_graph(node).items():
         if key in parts:
             if isinstance(parts[key], dict) and not _is_nnx_state(child):
                 yield from _owners_in_graph(join(name, key), child, parts[key], seen)
-        elif type(child) not in SCALAR_TYPES and _holds_nodes(child, 8):
+        elif type(child) not in _NEVER_NODES and _holds_nodes(child, 8):
             if not flax_versions.is_variable(child):
                 yield from _owners_in_graph(join(name, key), child, {}, seen)
         elif has_attributes:
