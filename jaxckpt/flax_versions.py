@@ -23,6 +23,11 @@ def is_graph_class(kind: type) -> bool:
     return bool(base and issubclass(kind, base))
 
 
+def is_graph_definition(kind: type) -> bool:
+    """Whether it is what `nnx.split` gives beside the state, or a part of that."""
+    return kind.__module__.startswith("flax.nnx.graph")
+
+
 def is_variable(value: Any) -> bool:
     variable = _named("Variable")
     return bool(variable and isinstance(value, variable)) or _is_variable_state(value)
@@ -45,17 +50,17 @@ def raw_value(variable: Any) -> Any:
     return variable.value if _is_variable_state(variable) else variable.raw_value
 
 
-def _class_of(variable: Any) -> Any:
+def variable_class(variable: Any) -> Any:
     return variable.type if _is_variable_state(variable) else type(variable)
 
 
 def is_transient(variable: Any) -> bool:
     """Whether it is a decode cache or a sown value, which a model has only at times."""
-    return issubclass(_class_of(variable), (_named("Cache"), _named("Intermediate")))
+    return issubclass(variable_class(variable), (_named("Cache"), _named("Intermediate")))
 
 
 def is_sown(variable: Any) -> bool:
-    return issubclass(_class_of(variable), _named("Intermediate"))
+    return issubclass(variable_class(variable), _named("Intermediate"))
 
 
 def as_data(value: Any) -> Any:

@@ -7,6 +7,7 @@ job's template lacked is the work of training, and the next `resume` must bring 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxckpt import flax_versions
 from jaxckpt.cluster import job_size
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.tree import forms, static_values
@@ -121,7 +122,10 @@ def _classes_within(flats: Sequence[Flat], places: Mapping[str, Any]) -> dict[st
     for flat in flats:
         for branch in reversed(flat.branches):
             if type(branch.value) not in PLAIN_CONTAINERS and is_within(branch.name, places):
-                classes.setdefault(branch.name, []).append(class_name(type(branch.value)))
+                kind = type(branch.value)
+                if flax_versions.is_variable(branch.value):
+                    kind = flax_versions.variable_class(branch.value)
+                classes.setdefault(branch.name, []).append(class_name(kind))
         # `nnx.state` has dicts in place of all that an NNX object is made of.
         for owner in owners_in(flat) if classes else ():
             if type(owner.value) is not dict and is_within(owner.name, places):

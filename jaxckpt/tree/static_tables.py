@@ -33,8 +33,9 @@ def conflicts(name: str, saved: Any, live: Any) -> Iterator[tuple[str, str]]:
 
 
 def _conflict(name: str, saved: Any, live: Any) -> str | None:
-    if "digest" in (tag_of(saved), tag_of(live)):
-        if saved is None or live is None:
+    digests = [each for each in (saved, live) if tag_of(each) == "digest"]
+    if digests:
+        if saved is None or live is None or not any(each["is_table"] for each in digests):
             return None
         return "a large static table, which was saved with other values"
     numbers, live_numbers = _numbers_in(saved), _numbers_in(live)
@@ -84,6 +85,10 @@ def _names_in(stored: Any) -> Iterator[str]:
         yield stored
     elif tag_of(stored) == "named":
         yield stored["text"]
+    elif tag_of(stored) == "record":  # Such as an axis with a name and a size.
+        yield from _names_in(stored["fields"].get("name"))
+    elif tag_of(stored) == "ordered":
+        yield from _names_in([key for key, _ in stored["of"]])
     elif type(stored) in (list, tuple):
         for item in stored:
             yield from ["None"] if item is None else _names_in(item)

@@ -24,6 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
+from jaxckpt import flax_versions
 from jaxckpt.arrays.dtypes import dtype_named, holds_numbers, in_native_order
 from jaxckpt.redaction import REDACTED, redact, redact_text
 from jaxckpt.tree import named_values, tf_iterators
@@ -43,6 +44,7 @@ _MODE = re.compile(
     r"(^|_)(deterministic|running_average|decode|inference|train(ing)?|eval(uating)?|test(ing)?)"
     r"(_mode)?$"
 )
+_MOST_SETTINGS = 256
 _MAX_DEPTH = 16
 _BYTES_PER_ITEM = 8
 _PLAIN = SCALAR_TYPES - {str, bytes}
@@ -112,7 +114,7 @@ class Encoder:
             if tag_of(stored) in ("record", "digest"):
                 return stored
             if self.size > self._limit:
-                return _digest(repr(stored).encode(errors="backslashreplace"))
+                return self._in_short(name, value, stored, depth)
             # A vocabulary may well have the word "password".
             is_vocabulary = type(stored) is dict and set(map(type, stored.values())) == {int}
             public = value if is_vocabulary else redact(value, name)
@@ -122,6 +124,17 @@ class Encoder:
             return self._part(public, depth)
         except Exception:  # Also from the value's own methods: a static value never fails a save.
             return UNSTORABLE
+
+    def _in_short(self, name: str, value: Any, stored: Any, depth: int) -> Any:
+        """A dict of settings is shortened entry by entry, as one may change beside a table."""
+        size = self.size
+        if type(stored) is dict and len(stored) <= _MOST_SETTINGS and all(map(_is_text, stored)):
+            entries = value.items()
+            short = {key: self._whole(f"{name}.{key}", each, depth + 1) for key, each in entries}
+            self.size = size
+            return {key: each for key, each in short.items() if each is not UNSTORABLE}
+        text = repr(stored).encode(errors="backslashreplace")
+        return _digest(text, is_table=type(stored) not in (str, bytes))
 
     def _part(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -146,7 +159,10 @@ class Encoder:
             return Fields(tag=kind.__name__, of=sorted(self._items(value, depth), key=repr))
         if kind is collections.deque:
             return Fields(tag="deque", of=self._items(value, depth), maxlen=value.maxlen)
-        if (fields := fields_of(value)) is not None:
+        if kind is collections.OrderedDict:
+            return Fields(tag="ordered", of=self._items(value.items(), depth))
+        fields = fields_of(value)
+        if fields is not None and not flax_versions.is_graph_definition(kind):
             return self._record(kind, fields, depth)
         if isinstance(value, Mapping):
             keys = [plain_key(key) for key in value]
@@ -171,7 +187,7 @@ class Encoder:
         values = np.asarray(array, in_native_order(array.dtype), order="C")
         self.size += values.nbytes // _BYTES_PER_ITEM
         if values.nbytes // _BYTES_PER_ITEM > self._limit:
-            return _digest(values.reshape(-1).view(np.uint8))
+            return _digest(values.reshape(-1).view(np.uint8), is_table=True)
         dtype, shape = values.dtype.name, values.shape
         return Fields(tag="array", kind=kind, dtype=dtype, shape=shape, data=values.tobytes())
 
@@ -287,6 +303,9 @@ class Decoder:
                 return _SETS[stored["tag"]](self._decode(stored["of"], None))
             case "deque":
                 return collections.deque(self._decode(stored["of"], None), stored["maxlen"])
+            case "ordered":
+                pairs = list(like.items()) if isinstance(like, Mapping) else None
+                return collections.OrderedDict(self._decode(stored["of"], pairs))
             case "record":
                 return self._record(stored, like)
             case "state":
@@ -321,8 +340,12 @@ def array_in(stored: Fields) -> np.ndarray[Any, Any]:
     return np.frombuffer(stored["data"], dtype_named(stored["dtype"])).reshape(stored["shape"])
 
 
-def _digest(data: Any) -> Fields:
-    return Fields(tag="digest", of=xxhash.xxh3_128_hexdigest(data))
+def _is_text(key: Any) -> bool:
+    return type(key) is str
+
+
+def _digest(data: Any, *, is_table: bool) -> Fields:
+    return Fields(tag="digest", of=xxhash.xxh3_128_hexdigest(data), is_table=is_table)
 
 
 def _dtype(value: Any) -> Fields:

@@ -66,7 +66,7 @@ def _statics_of(branch: Branch) -> dict[str, Any]:
     # A box's axis names say how to shard, which may change. A sparse array has notes of its own.
     if derives_from(kind, "flax", "AxisMetadata") or is_sparse_class(kind):
         return {}
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) or flax_versions.is_graph_definition(kind):
         return {}
     if dataclasses.is_dataclass(kind):
         names = [field.name for field in dataclasses.fields(kind)]

@@ -1,5 +1,6 @@
 """Static values that the weights depend on, those that cannot be stored, and secrets."""
 
+import collections
 import dataclasses
 import gc
 import threading
@@ -18,7 +19,10 @@ from tests.restoring.test_trained_changes import EquinoxState, FlaxState, Module
 from tests.support import assert_same, nnx_data, nnx_update
 from tests.tree.registered import Bag
 
+Axis = collections.namedtuple("Axis", "name size")
 CONFLICTS = {
+    "named_axes": ((Axis("x", 2), Axis("y", 2)), (Axis("y", 2), Axis("x", 2))),
+    "ordered": (collections.OrderedDict(x=2, y=2), collections.OrderedDict(y=2, x=2)),
     "table": ((0, 1, 2, 3, 4), (4, 1, 2, 3, 0)),
     "nested": (((0, 1), (1, 2), (2, 0)), ((0, 1), (1, 2), (2, 1))),
     "large": (tuple(range(5000)), (1, 0, *range(2, 5000))),
@@ -26,6 +30,8 @@ CONFLICTS = {
     "labels": ({"cat": 0, "dog": 1}, {"cat": 1, "dog": 0}),
 }
 SETTINGS = {
+    "long_text": ("a" * 20_000, "b" * 20_000),
+    "beside_a_table": ({"rate": 1, "ids": (0,) * 5000}, {"rate": 2, "ids": (0,) * 5000}),
     "strides": ((1, 2, 2, 1), (1, 1, 1, 1)),
     "other_names": (("relu", "relu"), ("gelu", "gelu")),
     "same_labels": ({"cat": 0, "dog": 1}, {"dog": 1, "cat": 0}),
@@ -52,6 +58,18 @@ def test_strict_false_does_not_pass_over_another_table(tmp_path):
     jaxckpt.save(tmp_path, FlaxState(jnp.ones(2), np.arange(6)))
     with pytest.raises(MismatchError, match="a static table"):
         jaxckpt.load(tmp_path, FlaxState(jnp.ones(2), np.arange(6)[::-1]), strict=False)
+
+
+def test_a_graph_definition_is_the_templates(tmp_path):
+    def split(rate):
+        graph, state = nnx.split(nnx.Sequential(*(nnx.Dropout(rate) for _ in range(100))))
+        return FlaxState(jnp.ones(2), graph), graph, state
+
+    jaxckpt.save(tmp_path, split(0.1))
+    with warnings_heard() as heard:
+        holder, graph, state = jaxckpt.load(tmp_path, split(0.5))
+    assert not heard
+    assert {nnx.merge(each, state).layers[0].rate for each in (graph, holder.value)} == {0.5}
 
 
 class Agent(nnx.Module):
