@@ -13,7 +13,8 @@ from types import SimpleNamespace
 
 BENCHMARKS = {
     "throughput": ["disk", "ram", "small", "gpt2", "huge", "pmap"],
-    "training": ["blocked", "donating", "idle"],
+    "training": ["blocked", "donating"],
+    "idling": ["idle"],
     "scaling": ["part", "memory", "leaves", "size", "hosts"],
     "remote": ["gfile", "s3", "latency"],
     "reuse": ["frozen", "frozen_s3", "changing"],

@@ -1,12 +1,10 @@
 """What a training loop feels of checkpointing."""
 
 import time
-import timeit
 
 import jax
 import numpy as np
 
-import jaxckpt
 from benchmarks.measuring import (
     GIB,
     MIB,
@@ -74,25 +72,3 @@ def donating(places, rounds):
     lost = {name: 1 - rate[name] / rate["alone"] for name in (JAXCKPT, ORBAX)}
     measure = f"steps lost, over Orbax's ({lost[JAXCKPT]:.1%} and {lost[ORBAX]:.1%})"
     report("a donating loop, 256 MiB every 2 s", measure, lost[JAXCKPT] / lost[ORBAX], "<=", 0.25)
-
-
-class _Empty:
-    def maybe_save(self, step, state, *, metrics=None, metadata=None):
-        pass
-
-
-def idle(places, rounds):
-    def calls(owner):
-        return lambda: {
-            "secs": timeit.timeit("owner.maybe_save(1, None)", globals={"owner": owner})
-        }
-
-    checkpointer = jaxckpt.Checkpointer(places.disk, every_secs=3600, every_steps=1000)
-    secs = interleaved({"ours": calls(checkpointer), "empty": calls(_Empty())}, rounds)["secs"]
-    report(
-        "maybe_save with nothing due",
-        "time over an empty method's",
-        secs["ours"] / secs["empty"],
-        "<=",
-        10,
-    )

@@ -174,7 +174,10 @@ class Capturer:
         return _constant
 
     def _dict(self, mapping: dict[Any, Any]) -> Node:
-        return self._captured_in_place(mapping.copy())
+        method_for, children = self._method_for, mapping.copy()
+        for key, child in mapping.items():
+            children[key] = method_for[type(child)](child)
+        return children
 
     def _captured_in_place(self, children: dict[Any, Any]) -> dict[Any, Node]:
         method_for = self._method_for

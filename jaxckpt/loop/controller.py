@@ -97,6 +97,15 @@ class SaveController:
                 self._last_call.remember(step, state, metrics, metadata)
             return is_due and self._save_due_step(SaveArguments(step, state, metrics, metadata))
 
+    def remember(self, step: int, state: Any, metrics: Any, metadata: Any) -> None:
+        """Captures a state for a last save, as `maybe_save` does, but starts no save that is due.
+
+        The runner calls it before an evaluation, whose results belong in that step's checkpoint.
+        """
+        with self.call():
+            self._note_call()
+            self._last_call.remember(step, state, metrics, metadata)
+
     def due(self, step: Any) -> bool:
         with self.call():
             self._note_call()
@@ -104,6 +113,7 @@ class SaveController:
             if type(step) is not int and is_mutable(step):
                 step = plain_step(step)
             self._last_call.note_question(step)
+            self.saves.note_first_step(step)
             has_passed = self._schedule.has_passed(step)
             is_due = self._schedule.needs_a_look(step) and self._decide(step) and not has_passed
             if not is_due:

@@ -133,17 +133,22 @@ class LastSave:
         if self._cluster.index != 0:
             return
         saved = self._saves.last_saved_or_resumed
-        if step is None:
-            lost = "All steps" if saved is None else f"The steps after {saved}"
-        elif saved is None or saved >= step:
-            lost = f"The steps up to {step}"
-        else:
-            lost = f"Steps {saved + 1} to {step}"
         logger.warning(
-            "%s are lost: the last state is not saved in %s, because %s. To keep it, call "
+            "%s lost: the last state is not saved in %s, because %s. To keep it, call "
             "save(step, state) after the loop.",
-            *(lost, self._run, reason),
+            *(_steps_between(saved, step), self._run, reason),
         )
+
+
+def _steps_between(saved: int | None, last: int | None) -> str:
+    """Names the steps that are not saved, as the subject and verb of a sentence."""
+    if last is None:
+        return "All steps are" if saved is None else f"The steps after {saved} are"
+    if saved is None or saved >= last:
+        return f"The steps up to {last} are"
+    if last == saved + 1:
+        return f"Step {last} is"
+    return f"Steps {saved + 1} to {last} are"
 
 
 def _joined(reports: list[Any]) -> _Offer:

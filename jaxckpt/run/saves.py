@@ -124,6 +124,7 @@ class Saves:
         self.lineage = Lineage()
         self._echoes: dict[int, Echoes] = {}
         """For the step that was restored last, until another is saved."""
+        self._is_first_step = True
         self._labeller = Labeller()
         self.background = Background()
         self.on_failure: Callable[[], None] = lambda: None
@@ -187,10 +188,15 @@ class Saves:
     def note_first_call(self, step: Any, state: Any, metrics: Any) -> None:
         """Learns how the loop starts, and refuses now what its first save would refuse."""
         self.lineage.see(state)
-        if not self.has_started_any and self.last_saved_or_resumed is None:
-            self.writer.note_first_step(plain_step(step))
+        self.note_first_step(step)
         if self._options.keep is not None and isinstance(metrics, dict):
             refuse_misspelt(self._options.keep, metrics)
+
+    def note_first_step(self, step: Any) -> None:
+        """A loop that never resumed, and starts below the run's steps, trains another model."""
+        if self._is_first_step and not self.has_started_any and self.last_saved_or_resumed is None:
+            self.writer.note_first_step(plain_step(step))
+        self._is_first_step = False
 
     def start(
         self,
@@ -266,6 +272,7 @@ class Saves:
         """Refuses further saves, and frees the snapshot's memory."""
         self.is_closed = True
         self._saver.stager.reuse([])
+        self.writer.close()
 
     def _describe(self, step: int, arguments: SaveArguments) -> Description:
         cluster, options = self._cluster, self._options

@@ -59,23 +59,31 @@ def test_a_folder_that_cannot_be_listed_is_tolerated_too(tmp_path):
 @pytest.mark.parametrize("call", ["save", "maybe_save"])
 def test_an_explicit_save_and_close_raise_whatever_is_tolerated(tmp_path, writes, call):
     ckpt = Checkpointer(tmp_path, every_steps=1, max_failed_saves=9)
-    writes.fail_next(1)
+    writes.fail_next(2)  # `close` tries the last step once more.
     getattr(ckpt, call)(1, state_of(1))
     with pytest.raises(StorageError):
         ckpt.wait() if call == "save" else ckpt.close()
 
 
 @pytest.mark.parametrize("options", [{}, {"host_memory": 1}])
-def test_a_job_whose_last_save_was_tolerated_does_not_end_well(tmp_path, writes, options):
+def test_a_job_whose_last_state_is_not_saved_does_not_end_well(tmp_path, writes, options):
     ckpt = Checkpointer(tmp_path, every_steps=2, max_failed_saves=9, **options)
-    with pytest.raises(StorageError, match="step_00000002"), ckpt:
-        writes.fail_next(1)
+    with pytest.raises(StorageError, match="step_00000003"), ckpt:
+        writes.fail_next(2)
         train(ckpt, [1, 2])
         ckpt.wait()
         train(ckpt, [3])
         writes = None
     assert writes is None
     ckpt.close()
+
+
+def test_a_tolerated_failure_is_raised_at_close_if_no_later_state_can_be_saved(tmp_path, writes):
+    ckpt = Checkpointer(tmp_path, every_steps=2, max_failed_saves=9)
+    with pytest.raises(StorageError, match="step_00000002"), ckpt:
+        writes.fail_next(1)
+        train(ckpt, [1, 2])
+        ckpt.maybe_save(3, None)
 
 
 def test_a_run_goes_on_when_its_folder_is_back(tmp_path):
@@ -295,11 +303,11 @@ def test_no_http_error_is_taken_for_damage(impatient, proxy, bucket, status, met
     assert versions(run) == {1: 1, 2: 2}
 
 
-def test_credentials_that_obstore_cannot_use_are_named(tmp_path, moto, monkeypatch):
+def test_credentials_that_cannot_be_used_are_named(tmp_path, moto, monkeypatch):
     (tmp_path / "key.json").write_text(json.dumps({"type": "external_account", "audience": "a"}))
     monkeypatch.setenv("GOOGLE_BASE_URL", f"http://127.0.0.1:{moto.port}")
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "key.json"))
-    with pytest.raises(StorageError, match="obstore cannot use these Google credentials"):
+    with pytest.raises(StorageError, match=r"Cannot log in with .*key\.json"):
         jaxckpt.steps("gs://bucket/run", storage="obstore")
 
 

@@ -59,7 +59,7 @@ def train(args, loader, writes):
     luck, saves = random.Random(f"{args.faults} {args.process_id}"), 0
     with jaxckpt.Checkpointer(args.folder, every_secs=0.1, max_failed_saves=2) as ckpt:
         # A last save that fails would end the job with another status. No collective may ask here.
-        writes.is_spared = lambda: ckpt._ending.signal
+        writes.is_spared = lambda: ckpt._controller._ending.signal
         state, step = ckpt.resume(state)
         print(f"resumed {step}.", flush=True)
         while step < args.max_steps:

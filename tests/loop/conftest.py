@@ -1,0 +1,3 @@
+from tests.guarantees.conftest import free_syncs, writes
+
+__all__ = ["free_syncs", "writes"]
