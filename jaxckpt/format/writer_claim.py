@@ -48,8 +48,8 @@ class Claim(NamedTuple):
 
 def revoke(run: Location) -> None:
     """Makes the run's writer, if there is one, list the run again."""
-    if _delete_all_but(run, None):
-        (run / FOLDER).remove_folder()
+    _delete_all_but(run, None)
+    (run / FOLDER).remove_folder()
 
 
 def note_unpinned(run: Location, step: int) -> None:
@@ -59,11 +59,9 @@ def note_unpinned(run: Location, step: int) -> None:
             (folder / f"unpinned-{step}").write([], 0)
 
 
-def _delete_all_but(run: Location, own_name: str | None) -> bool:
-    """Returns whether there was anything to delete."""
+def _delete_all_but(run: Location, own_name: str | None) -> None:
     folder = run / FOLDER
-    found = [entry.name for entry in folder.entries() if entry.name != own_name]
-    for name in found:
-        if _CLAIM.fullmatch(name) or _NOTE.fullmatch(name):
-            (folder / name).delete()
-    return bool(found)
+    for entry in folder.entries():
+        is_ours = _CLAIM.fullmatch(entry.name) or _NOTE.fullmatch(entry.name)
+        if is_ours and entry.name != own_name:
+            (folder / entry.name).delete()

@@ -30,6 +30,8 @@ class Retention:
         self._known: dict[int, StepSummary | None] = {}
         """None is a folder that counts for nothing and is left alone."""
         self._converted: set[int] = set()
+        self._damaged: set[int] = set()
+        """These stay, and must not take the place of a sound step."""
         self.pinned: set[int] = set()
         """The steps that only a pin keeps."""
         self._needs_summaries = False
@@ -45,9 +47,10 @@ class Retention:
         """Records the step that is now the newest."""
         assert manifest.step is not None
         self._known[manifest.step] = self._summary(manifest.step, manifest)
+        self._damaged.discard(manifest.step)
 
     def leave_alone(self, step: int) -> None:
-        self._known[step] = None
+        self._damaged.add(step)
         self._selection = None
 
     def forget(self, step: int) -> None:
@@ -125,7 +128,7 @@ class Retention:
         selection, unwanted = Selection(rules.keep, rules.ended), []
         for step in entries:
             summary = self._known.get(step)
-            if summary and rules.other_model_until < step <= newest:
+            if summary and rules.other_model_until < step <= newest and step not in self._damaged:
                 unwanted += selection.add(summary)
         return selection, unwanted
 
