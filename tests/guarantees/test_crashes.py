@@ -109,7 +109,10 @@ def act(scenario, run):
 
 
 def check_survivor(scenario, run, outcomes):
-    """The run restores, holds no damage that the crash made, goes on, and cleans up."""
+    """The run restores, holds no damage that the crash made, goes on, and cleans up.
+
+    Returns the step and version that it restored.
+    """
     found = newest(run)
     assert found in outcomes
     for step in set(jaxckpt.steps(run)) - {scenario.damaged}:
@@ -122,6 +125,7 @@ def check_survivor(scenario, run, outcomes):
             ckpt.wait()
             assert newest(run) == (later, 50 + later)
     assert leftovers(run) == []
+    return found
 
 
 def check_images(images, scratch, check):
@@ -135,20 +139,22 @@ def check_images(images, scratch, check):
         shutil.rmtree(scratch)
 
 
-@pytest.mark.parametrize("crash", ["kills", "power_cuts", "power_cuts_afterwards"])
-def test_a_crash_at_any_call_leaves_the_old_step_or_the_new(tmp_path, scenario, crash):
+def test_a_crash_at_any_call_leaves_the_old_step_or_the_new(tmp_path, scenario):
     run = prepare(scenario, tmp_path / "live")
     with disk.Recording(tmp_path / "live") as recording:
         assert act(scenario, run)
-    outcomes = scenario.outcomes[-1:] if crash == "power_cuts_afterwards" else scenario.outcomes
-    seen = set()
+    restored = {}
 
     def check(root):
-        seen.add(newest(root / "runs" / "a"))
-        check_survivor(scenario, root / "runs" / "a", outcomes)
+        image = disk.image_of(root)
+        restored[image] = check_survivor(scenario, root / "runs" / "a", scenario.outcomes)
 
-    check_images(getattr(recording, crash), tmp_path / "crashed", check)
-    assert seen == set(outcomes)
+    # The kinds of crash leave many of the same images, and each is checked once.
+    images = recording.kills | recording.power_cuts | recording.power_cuts_afterwards
+    check_images(images, tmp_path / "crashed", check)
+    assert {restored[image] for image in recording.kills} == set(scenario.outcomes)
+    assert {restored[image] for image in recording.power_cuts} == set(scenario.outcomes)
+    assert {restored[image] for image in recording.power_cuts_afterwards} == {scenario.outcomes[-1]}
 
 
 @pytest.mark.slow

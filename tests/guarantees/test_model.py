@@ -1,13 +1,15 @@
 """Random lives of one run, checked against a dictionary."""
 
 import contextlib
+import json
 import shutil
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -24,8 +26,8 @@ from tests.guarantees.runs import (
 )
 from tests.support import assert_same
 
-DAMAGED = "damaged"
 LEAVES = ("a", "b", "c")
+HEADER_BYTES, LEAF_BYTES = 4096, 1200
 
 
 class Run(RuleBasedStateMachine):
@@ -33,7 +35,10 @@ class Run(RuleBasedStateMachine):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
         self.folder = self.root / "run"
-        self.model = {}  # Each step's version, or DAMAGED.
+        self.model = {}  # Each step's version.
+        self.harmed = set()  # The versions with a damaged file.
+        self.spared = None  # A harmed version that this job resumed, and so does not count.
+        self.orphans = []  # The files whose manifest was lost.
         self.version = 0
         self.ckpt = None
         self.frozen = set(LEAVES)
@@ -44,7 +49,8 @@ class Run(RuleBasedStateMachine):
         self.cleanup.enter_context(partly_frozen())
 
     def state_of(self, version):
-        leaves = {name: np.full(300, at, "f4") for name, at in self.leaves[version].items()}
+        changes = self.leaves[version].items()
+        leaves = {name: np.full(300, 1000 * at + ord(name), "f4") for name, at in changes}
         return {"base": runs.state_of(version), "leaves": leaves}
 
     def version_of(self, state):
@@ -77,21 +83,21 @@ class Run(RuleBasedStateMachine):
         if self.ckpt:
             self.ckpt.close()
         self.ckpt = Checkpointer(self.folder, keep=Keep(last=self.last))
-        sound = [step for step, version in self.model.items() if version != DAMAGED]
-        if self.model and not sound:
-            with warnings_heard(), pytest.raises(CorruptError):
+        sound = [step for step in self.model if self.is_whole(step)]
+        if (self.model or self.orphans) and not sound:
+            with warnings_heard(), pytest.raises(CorruptError if self.model else ConflictError):
                 self.ckpt.restore()
             shutil.rmtree(self.folder)
-            self.model = {}
+            self.model, self.orphans = {}, []
             return self.restart()
         with warnings_heard() as heard:
             state, step = self.ckpt.resume(self.state_of(0))
         assert (step, self.version_of(state)) == (
             (max(sound), self.model[step]) if sound else (0, 0)
         )
-        assert any("is damaged" in line for line in heard) == any(
-            each > step for each in self.model
-        )
+        self.spared = self.model[step] if self.model.get(step) in self.harmed else None
+        has_met_damage = bool(self.spared) or any(each > step for each in self.model)
+        assert any("is damaged" in line for line in heard) == has_met_damage
         self.model = {each: version for each, version in self.model.items() if each <= step}
         return None
 
@@ -103,7 +109,8 @@ class Run(RuleBasedStateMachine):
         self.leaves[self.version] = self.leaves[self.version - 1] | thawed
         after = self.model | {step: self.version}
         if self.last:
-            after = {each: after[each] for each in sorted(after)[-self.last :]}
+            counted = [each for each in sorted(after) if after[each] != self.spared]
+            after = {each: after[each] for each in after if each not in counted[: -self.last]}
 
         def act():
             self.ckpt.save(step, self.state_of(self.version), overwrite=ahead == 0)
@@ -117,7 +124,7 @@ class Run(RuleBasedStateMachine):
     @rule(data=st.data(), crash=st.none() | st.integers(0, 1000))
     def rewind(self, data, crash):
         step = data.draw(st.sampled_from(sorted(self.model)))
-        if self.model[step] != DAMAGED:
+        if self.model[step] not in self.harmed:
             after = {each: version for each, version in self.model.items() if each <= step}
             self.change(lambda: self.ckpt.rewind(step), after, crash)
 
@@ -132,13 +139,13 @@ class Run(RuleBasedStateMachine):
     @rule(data=st.data(), harm=st.sampled_from(["flip", "cut", "delete", "lose the manifest"]))
     def damage(self, data, harm):
         step = data.draw(st.sampled_from(sorted(self.model)))
-        if self.model[step] == DAMAGED:
+        if self.model[step] in self.harmed:
             return
         file = data.draw(st.sampled_from(self.array_files(step)))
         for other in self.model if harm in ("flip", "cut") else ():
             if any(map(file.samefile, self.array_files(other))):
-                self.model[other] = DAMAGED
-        self.model[step] = DAMAGED
+                self.harmed.add(self.model[other])
+        self.harmed.add(self.model[step])
         if harm == "flip":
             flip_bit(file)
         elif harm == "cut":
@@ -146,6 +153,11 @@ class Run(RuleBasedStateMachine):
         elif harm == "delete":
             file.unlink()
         else:
+            # A crash may have left the step's mark.
+            for mark in step_folder(self.folder, step).glob("in-flight-*"):
+                if names.token_in(mark.name) in file.name:
+                    mark.unlink()
+            self.orphans += self.array_files(step)
             (step_folder(self.folder, step) / names.MANIFEST).unlink()
             del self.model[step]
         self.restart()
@@ -177,19 +189,40 @@ class Run(RuleBasedStateMachine):
         self.restart()
 
     def on_disk(self):
-        found = {}
-        for step in jaxckpt.steps(self.folder):
-            try:
-                found[step] = self.version_of(jaxckpt.load(self.folder, step=step))
-            except CorruptError:
-                found[step] = DAMAGED
-        return found
+        steps = jaxckpt.steps(self.folder)
+        return {step: jaxckpt.load(self.folder, step=step, only="base/version") for step in steps}
+
+    def is_whole(self, step):
+        """A harmed step is whole while each of its arrays is in its files or another folder's."""
+        version, own = self.model[step], step_folder(self.folder, step)
+        if version not in self.harmed:
+            return True
+        copies = set()
+        for manifest in self.folder.glob("*/manifest*.json"):
+            if manifest.parent == own and manifest.name != names.MANIFEST:
+                continue
+            token = json.loads(manifest.read_bytes())["token"]
+            for file in manifest.parent.glob(f"arrays-{token}-*"):
+                data = file.read_bytes()[HEADER_BYTES:]
+                if len(data) % LEAF_BYTES == 0:  # A file that is cut short is not read at all.
+                    starts = range(0, len(data), LEAF_BYTES)
+                    copies.update(data[start : start + LEAF_BYTES] for start in starts)
+        leaves = jax.tree.leaves(self.state_of(version))
+        return all(leaf.tobytes() in copies for leaf in leaves if isinstance(leaf, np.ndarray))
 
     @invariant()
     def the_folder_matches_the_model(self):
-        assert self.on_disk() == self.model
+        assert jaxckpt.steps(self.folder) == sorted(self.model)
+        assert all(file.exists() for file in self.orphans)
+        for step, version in self.model.items():
+            if self.is_whole(step):
+                assert self.version_of(jaxckpt.load(self.folder, step=step)) == version
+            else:
+                with pytest.raises(CorruptError):
+                    jaxckpt.load(self.folder, step=step)
         assert self.ckpt.steps() == sorted(self.model)
 
 
 TestRun = pytest.mark.slow(Run.TestCase)
-TestRun.settings = settings(max_examples=20, stateful_step_count=20)
+# Shrinking a failure would take longer than the test may.
+TestRun.settings = settings(max_examples=20, stateful_step_count=20, phases=[Phase.generate])

@@ -9,6 +9,7 @@ import pytest
 import jaxckpt
 from jaxckpt import Checkpointer, ConflictError, Keep, NotFoundError, StorageError
 from jaxckpt.cli.program import main
+from jaxckpt.run import folders
 from tests.guarantees import disk
 from tests.guarantees.runs import (
     KEEP_ALL,
@@ -24,6 +25,13 @@ from tests.guarantees.runs import (
 )
 
 
+@pytest.fixture(params=["short", pytest.param("long", marks=pytest.mark.ci)])
+def any_length(request, monkeypatch):
+    """The writer of a long run does not list it at each save, and relies on its claim."""
+    if request.param == "long":
+        monkeypatch.setattr(folders, "MOST_FOLDERS_TO_LIST", -1)
+
+
 def tries(ckpt, step, version, errors=ConflictError):
     """Whether the save worked."""
     try:
@@ -37,6 +45,7 @@ def tries(ckpt, step, version, errors=ConflictError):
 @pytest.mark.slow
 @pytest.mark.parametrize("keep", [KEEP_ALL, Keep(last=1)], ids=["all", "last"])
 @pytest.mark.parametrize(("ours", "theirs"), [(5, 5), (5, 7), (7, 5)])
+@pytest.mark.usefixtures("any_length")
 def test_of_two_jobs_one_gets_a_conflict_and_no_step_is_a_mixture(tmp_path, keep, ours, theirs):
     for number in itertools.count():
         run = save_steps(tmp_path / "run", [1])
@@ -74,12 +83,16 @@ def overtaken_then_pruned(run, number):
             calls = itertools.count()
         return result
 
-    with Checkpointer(run) as job, disk.intercepted(around, disk.CHANGES + disk.LOOKS, False):
+    with (
+        Checkpointer(run, keep=Keep()) as job,
+        disk.intercepted(around, disk.CHANGES + disk.LOOKS, False),
+    ):
         # If step 7 goes just as the job looks at it, the job hears of step 8 from its next save.
         assert not (tries(job, 5, 100) and tries(job, 20, 100)), number
     return pruned
 
 
+@pytest.mark.usefixtures("any_length")
 def test_a_job_whose_step_is_overtaken_and_then_pruned_gets_a_conflict(tmp_path):
     for number in itertools.count():
         run = save_steps(tmp_path / str(number), [1])
@@ -89,6 +102,7 @@ def test_a_job_whose_step_is_overtaken_and_then_pruned_gets_a_conflict(tmp_path)
     assert number > 10
 
 
+@pytest.mark.usefixtures("any_length")
 def test_a_step_that_two_prune_at_once_is_no_failure(tmp_path):
     for number in itertools.count():
         run = save_steps(tmp_path / str(number), [1, 2])
@@ -105,7 +119,7 @@ def test_a_step_that_two_prune_at_once_is_no_failure(tmp_path):
 @pytest.mark.parametrize("earlier", [[], [1]])
 def test_a_job_hears_of_a_commit_since_it_resumed(bucket, earlier, first, second):
     run = save_steps(f"{bucket}/run", earlier)
-    with Checkpointer(run) as job, Checkpointer(run) as rival:
+    with Checkpointer(run, keep=Keep()) as job, Checkpointer(run, keep=Keep()) as rival:
         job.restore(), rival.restore()
         assert tries(job, first, 100)
         assert not tries(rival, second, 200)
@@ -269,6 +283,7 @@ def test_a_stale_job_gets_a_conflict_and_commits_and_deletes_nothing(tmp_path, t
 
 @pytest.mark.slow
 @pytest.mark.parametrize("take_over", TAKEOVERS.values(), ids=TAKEOVERS)
+@pytest.mark.usefixtures("any_length")
 def test_a_job_that_goes_stale_during_its_save_leaves_the_new_run_whole(tmp_path, take_over):
     take_over(undisturbed := save_steps(tmp_path / "undisturbed" / "run", [1, 5]))
     for number in itertools.count():
