@@ -72,9 +72,12 @@ def read_every_byte(checkpoint: Checkpoint, *, accept_spares: bool = False) -> i
 
     With `accept_spares`, it checks only that the arrays load, perhaps with other steps' blocks.
     """
-    if isinstance(checkpoint, NativeCheckpoint) and not accept_spares:
-        checkpoint.payload.use_spares(None)
     arrays = [leaf for leaf in leaves_in(checkpoint.tree).values() if isinstance(leaf, LazyArray)]
+    if isinstance(checkpoint, NativeCheckpoint):
+        if accept_spares:
+            arrays += checkpoint.arrays_outside_the_tree()
+        else:
+            checkpoint.payload.use_spares(None)
     size, requests = sum(array.nbytes for array in arrays), parts_of(arrays)
     with (
         progress(f"checking {checkpoint.location.name}", size) as bar,

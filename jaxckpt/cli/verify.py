@@ -1,12 +1,14 @@
 """`jaxckpt verify`: checks every byte of a checkpoint, or of every step of a run."""
 
 import argparse
+import contextlib
 from typing import Any
 
 from jaxckpt.cli import sources
 from jaxckpt.cli.tables import table
 from jaxckpt.cli.terminal import BAD_INPUT, FOUND, OK, Report, number_text, progress
 from jaxckpt.errors import (
+    CheckpointError,
     CorruptError,
     NotFoundError,
     StepChangedError,
@@ -45,6 +47,12 @@ def run(args: argparse.Namespace) -> Report:
     ]
     lines = table(["step", "name", "size", "result"], rows, numbers=(0, 2))
     lines.append(f"{statuses.count('ok')} of {counted(len(results), 'checkpoint')} sound.")
+    loading = [str(each["step"]) for each in results if each["loads_from_copies"]]
+    if loading:
+        lines.append(
+            "These damaged steps still load, as long as other steps hold good copies of their "
+            f"bytes: {', '.join(loading)}."
+        )
     if others := {each["format"] for each in results if each["status"] == "ok"} - {"jaxckpt"}:
         lines.append(
             f"Files of other tools ({', '.join(sorted(others))}) were read in full, but most have "
@@ -68,6 +76,7 @@ def _check(path: Location, choice: Choice) -> dict[str, Any]:
         "format": None,
         "bytes": None,
         "error": None,
+        "loads_from_copies": False,
     }
     for _ in range(_TRIES):
         try:
@@ -77,7 +86,21 @@ def _check(path: Location, choice: Choice) -> dict[str, Any]:
         except StepChangedError:  # A running job pruned it, or saved it anew.
             continue
         except CorruptError as error:
+            result["loads_from_copies"] = _loads_from_copies(path, choice)
             return result | {"status": "damaged", "error": str(error)}
         except (UnsupportedError, StorageError) as error:
             return result | {"status": "unreadable", "error": str(error)}
     return result | {"status": "gone"}
+
+
+def _loads_from_copies(path: Location, choice: Choice) -> bool:
+    """Whether a damaged step has bad blocks only where other steps of its run have good ones."""
+    replaced: list[bool] = []
+    if choice.kind == "step":
+        with (
+            contextlib.suppress(CheckpointError),
+            open_choice(path, choice, on_damage=lambda: replaced.append(True)) as checkpoint,
+        ):
+            sources.read_every_byte(checkpoint, accept_spares=True)
+            return bool(replaced)
+    return False

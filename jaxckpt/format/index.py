@@ -42,7 +42,6 @@ class WrittenFile(NamedTuple):
     nonfinite: Mapping[int, NonFinite] = MappingProxyType({})
     """The tensors that hold NaN or infinity, by their place in the file."""
     is_reused: bool = False
-    nan_in: None = None
 
     @classmethod
     def of(

@@ -1,9 +1,10 @@
 """Walks the leaves of an open checkpoint without reading any of their values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxckpt.format.host_values import Blob, UnreadHostValues
+from jaxckpt.format.scopes import Scope
 from jaxckpt.tree.flatten import Flat
 from jaxckpt.tree.keys import join
 from jaxckpt.tree.stored_types import HostValues
@@ -29,6 +30,17 @@ def stored_leaves(tree: Any, name: str = "", common_name: str = "") -> Iterator[
                 yield from stored_leaves(part, join(full_name, host), shared_name)
         else:
             yield StoredLeaf(full_name, shared_name, value.array if type(value) is Blob else value)
+
+
+def leaves_of_all_hosts(tree: Any, scopes: Sequence[Scope]) -> Iterator[StoredLeaf]:
+    """Yields the tree's leaves, and then the other hosts' and replicas' under the same names."""
+    yield from stored_leaves(tree)
+    for scope in scopes:
+        if scope.values is None:
+            continue
+        for host in range(scope.hosts):
+            for value in scope.copies_of(host, reads_blobs=False).values:
+                yield from stored_leaves(value, scope.name, scope.name)
 
 
 def _below(root: str, name: str) -> str:

@@ -7,6 +7,7 @@ changed. So frozen weights hide nothing, and a stray NaN among trained weights s
 
 import collections
 import contextlib
+import itertools
 import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -20,7 +21,7 @@ from jaxckpt.buffers import Array
 from jaxckpt.errors import ConflictError, CorruptError, NotFoundError
 from jaxckpt.format.checksums import LARGEST_BLOCK
 from jaxckpt.format.chunks import ChunkedArray
-from jaxckpt.format.leaves import stored_leaves
+from jaxckpt.format.leaves import leaves_of_all_hosts
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.opening import NativeCheckpoint
 from jaxckpt.format.spares import RunSpares
@@ -32,7 +33,7 @@ from jaxckpt.text import listing as listed
 from jaxckpt.wording import worded
 
 FloatLeaves: TypeAlias = Mapping[str, list[Any]]
-"""Lazy arrays or Python numbers by name. A leaf has several if each host has its own."""
+"""Lazy arrays or Python numbers by name. A leaf has several if hosts or replicas differ."""
 
 _SAMPLE_ITEMS = 1 << 14
 
@@ -89,7 +90,7 @@ def _tally(run: Location, step: int, manifest: Manifest, healthy: StepSummary | 
             cleanup.enter_context(checkpoint)
             checkpoint.payload.use_spares(RunSpares(checkpoint, lambda: None))
             checkpoint.payload.indexes(checkpoint.payload.hosts)  # In parallel; all are needed.
-            return _float_leaves(checkpoint.tree)
+            return _float_leaves(checkpoint)
 
         now = float_leaves_of(step, manifest)
         if healthy is not None:
@@ -115,12 +116,13 @@ def _count(now: FloatLeaves, before: FloatLeaves | None, record: Mapping[str, No
         if not was_finite:
             continue
         blocks = sum(map(_block_count, values))
-        # The record also counts the copies of other replicas.
-        with_nan = min(found.nan_blocks, blocks) if found else 0
+        with_nan = found.nan_blocks if found else 0
         earlier = before.get(name, []) if before else []
         changed = blocks
-        if with_nan < blocks and len(earlier) == len(values):
-            changed = sum(map(_changed_blocks, values, earlier))
+        if with_nan < blocks and earlier:
+            # Hosts that did not differ then all had the first value.
+            pairs = itertools.zip_longest(values, earlier[: len(values)], fillvalue=earlier[0])
+            changed = sum(itertools.starmap(_changed_blocks, pairs))
         changed_blocks += max(changed, with_nan)
         nan_blocks += with_nan
         if with_nan:
@@ -128,10 +130,10 @@ def _count(now: FloatLeaves, before: FloatLeaves | None, record: Mapping[str, No
     return _Tally(changed_blocks, nan_blocks, nan_leaves)
 
 
-def _float_leaves(tree: Any) -> FloatLeaves:
+def _float_leaves(checkpoint: NativeCheckpoint) -> FloatLeaves:
     """Returns the float arrays. Only in a state that has none do Python's floats stand in."""
     arrays, numbers = collections.defaultdict(list), collections.defaultdict(list)
-    for _, name, value in stored_leaves(tree):
+    for _, name, value in leaves_of_all_hosts(checkpoint.tree, checkpoint.scopes):
         if isinstance(value, LazyArray) and value.nbytes and is_float(value.dtype):
             arrays[name].append(value)
         elif isinstance(value, float | complex):

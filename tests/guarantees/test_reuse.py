@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import Checkpointer, CorruptError, Keep, cli
+from jaxckpt import Checkpointer, Keep, cli
 from jaxckpt.buffers import MIB
 from jaxckpt.saving import plan, staging, steadiness
 from jaxckpt.storage import buckets
@@ -53,6 +53,7 @@ def train(run, steps, state_of=state_of, **options):
 def assert_sound(run, *steps):
     for step in steps:
         assert_same(jaxckpt.load(run, step=step), state_of(step))
+        assert cli.main(["verify", str(run), f"--step={step}"]) == 0  # It takes no other copy.
 
 
 def frozen_file(run, step):
@@ -169,7 +170,9 @@ def test_leaves_that_freeze_one_by_one_do_not_leave_a_file_each(tmp_path, monkey
 
 def test_nan_in_a_reused_array_still_counts(tmp_path, capsys):
     frozen = FROZEN | {"w3": np.full(1 << 16, np.nan, "f4")}
-    assert train(tmp_path, range(1, 7), lambda step: state_of(step, frozen))[-1] == CHANGING
+    train(tmp_path, [0])
+    assert train(tmp_path, range(1, 9), lambda step: state_of(step, frozen))[-1] == CHANGING
+    assert train(tmp_path, [9], lambda step: state_of(step, frozen)) == [CHANGING]
     cli.main(["ls", str(tmp_path)])
     assert capsys.readouterr().out.count("unhealthy") == 2
 
@@ -260,6 +263,7 @@ def test_rot_is_found_within_twenty_saves_and_verify_names_all_that_share_it(
         written = job.train(range(settled + 1, settled + 21))
     assert written.count(WHOLE) == 1 and len(heard) == 1 and "is damaged" in heard[0]
     assert_sound(tmp_path, settled + 19, settled + 20)
+    capsys.readouterr()
 
     assert cli.main(["verify", str(tmp_path), "--json"]) == 1
     found = json.loads(capsys.readouterr().out)["checkpoints"]
@@ -268,22 +272,20 @@ def test_rot_is_found_within_twenty_saves_and_verify_names_all_that_share_it(
     assert len(sharing) > 1
 
 
-@pytest.mark.parametrize("sign", ["an edit", "a restart", "a fallback", "a failed restore"])
+@pytest.mark.parametrize("sign", ["an edit", "a restart", "a resume", "a restore"])
 def test_nothing_is_reused_from_a_damaged_file_under_any_of_its_names(tmp_path, sign):
     job = Job(tmp_path, keep=KEEP_ALL)
     job.train(range(1, 9))
-    (flip_bit if sign == "an edit" else rot)(
-        frozen_file(tmp_path, 4 if sign == "a fallback" else 3)
-    )
+    (flip_bit if sign == "an edit" else rot)(frozen_file(tmp_path, 4 if sign == "a resume" else 3))
     with warnings_heard():
         if sign == "a restart":
             job = Job(tmp_path, keep=KEEP_ALL)
-        elif sign == "a fallback":
-            assert job.ckpt.restore().step == 7
-        elif sign == "a failed restore":
-            with pytest.raises(CorruptError):
-                job.ckpt.restore(step=3)
-        assert job.train([9, 10, 11]) == [WHOLE, CHANGING, CHANGING]
+        elif sign == "a resume":
+            assert job.ckpt.restore().step == 8
+        elif sign == "a restore":
+            assert_same(job.ckpt.restore(step=3).state, state_of(3))
+        written = [CHANGING, WHOLE] if sign == "a resume" else [WHOLE, CHANGING]
+        assert job.train([9, 10, 11]) == [*written, CHANGING]
     assert_sound(tmp_path, 9, 10, 11)
 
 
