@@ -160,6 +160,7 @@ def _handle(number: int, frame: Any) -> None:
     if interruption:
         interruption()
     elif number in _all_watched():
+        workers.note_signal()
         _silence_pytorch()
         for watch in list(_process.watches):
             watch._note(number, is_new)
@@ -170,6 +171,8 @@ def _handle(number: int, frame: Any) -> None:
 
 def _on_wakeup(unhandled: list[int]) -> None:
     for number in unhandled:
+        if number in _all_watched():  # Also if the program has since set a handler of its own.
+            workers.note_signal()
         if signal.getsignal(number) is _handle:
             _process.noted_by_thread.add(number)
             for watch in list(_process.watches):

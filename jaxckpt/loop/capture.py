@@ -32,6 +32,7 @@ from jaxckpt.devices.transfers import alias
 from jaxckpt.tree import holders
 from jaxckpt.tree.levels import opener_for
 from jaxckpt.tree.libraries import derives_from
+from jaxckpt.tree.per_host import PerHost
 
 SMALL_ARRAY_BYTES = 64 << 10
 """A NumPy array up to this size is always copied."""
@@ -144,6 +145,8 @@ class Capturer:
             return _constant
         if derives_from(kind, "flax", "PytreeState"):  # NNX's bookkeeping, in every module.
             return _constant
+        if isinstance(value, PerHost):  # A save takes it for a leaf, but its value can change.
+            return self._pytree
         if opener_for(value) is None:
             return self._method_for_leaf(kind)
         holder = holders.holder_of(kind)

@@ -10,7 +10,7 @@ from signal import Signals
 from time import monotonic
 from typing import Any, NamedTuple
 
-from jaxckpt.cluster import Cluster
+from jaxckpt.cluster import Cluster, workers
 from jaxckpt.cluster.ending import Ending
 from jaxckpt.cluster.preemption import SignalWatch, programs_handler
 from jaxckpt.cluster.schedule import Schedule, SharedSchedule, is_mutable
@@ -109,7 +109,8 @@ class SaveController:
     def due(self, step: Any) -> bool:
         with self.call():
             self._note_call()
-            self._catch_signals()
+            if not self.watch.is_open:
+                self._catch_signals()
             if type(step) is not int and is_mutable(step):
                 step = plain_step(step)
             self._last_call.note_question(step)
@@ -334,7 +335,11 @@ class SaveController:
         for each in {self, *_catching_signals()}:
             each._note_stop(goes_on=returns)
         if handler and not failure:
-            handler(number, sys._getframe())
+            try:
+                handler(number, sys._getframe())
+            except BaseException:  # Most likely `sys.exit`. The program may wait for its workers.
+                workers.release()
+                raise
         if stop:
             rescue.guard_against_hung_pool()
             raise failure or stop

@@ -21,7 +21,6 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
 
-from jaxckpt.cluster import workers
 from jaxckpt.cluster.preemption import SignalWatch, interrupt_main_thread
 from jaxckpt.loop.last_save import Outcome
 from jaxckpt.saving.watchdog import end_now
@@ -195,7 +194,6 @@ def _end_if_hung(is_hung: Callable[[], bool], status: int) -> None:
             moved_at = monotonic()
         elif monotonic() - moved_at > HUNG_EXIT_SECS:
             logger.warning("The program hangs on its way out after a signal, so it is ended now.")
-            workers.release()
             end_now(status)
 
 

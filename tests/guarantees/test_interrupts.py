@@ -181,13 +181,13 @@ def test_an_interrupted_rewind_can_be_made_again(tmp_path):
 def test_ctrl_c_in_a_wait_does_not_let_the_next_save_under_the_writer(tmp_path, monkeypatch):
     write, caught, saved_again = LocalLocation.write_files, threading.Event(), threading.Event()
 
-    def interrupt_and_write(folder, *arguments):
-        if folder.name == "step_00000001":
+    def interrupt_and_write(folder, files, *options):
+        if folder.name == "step_00000001" and files[0].name.startswith("arrays-"):
             time.sleep(0.1)
             os.kill(os.getpid(), signal.SIGINT)
             caught.wait(60)
             saved_again.wait(0.3)
-        write(folder, *arguments)
+        write(folder, files, *options)
 
     monkeypatch.setattr(LocalLocation, "write_files", interrupt_and_write)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

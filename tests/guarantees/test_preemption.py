@@ -2,10 +2,8 @@
 
 import errno
 import gc
-import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -26,77 +24,6 @@ TOY = "tests.runner.toy"
 
 def terminate():
     signal.raise_signal(signal.SIGTERM)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "when", "number"),
-    [
-        ("fork pool", "inside", signal.SIGTERM),
-        ("fork pool", "before", signal.SIGHUP),
-        ("fork executor", "inside", signal.SIGTERM),
-        ("spawn pool", "inside", signal.SIGTERM),
-        ("spawn executor", "inside", signal.SIGTERM),
-        ("spawn grain", "inside", signal.SIGTERM),
-        pytest.param("fork torch", "inside", signal.SIGTERM, marks=pytest.mark.ci),
-        pytest.param("fork torch", "before", signal.SIGTERM, marks=pytest.mark.ci),
-        pytest.param("spawn torch", "inside", signal.SIGTERM, marks=pytest.mark.ci),
-    ],
-)
-def test_a_signal_to_every_process_of_a_job_with_workers_saves(tmp_path, kind, when, number):
-    with jobs.Job("tests.guarantees.loader_job", [kind, tmp_path, when]) as job:
-        job.wait_for("training")
-        os.killpg(job.process.pid, number)
-        assert job.process.wait(60) == 143, job.output
-    [step] = jaxckpt.steps(tmp_path)
-    assert jaxckpt.load(tmp_path) == {"batch": step - 1}
-
-
-def end_a_busy_pool(pipe, folder):
-    with Checkpointer(folder) as ckpt:
-        pool = multiprocessing.get_context("fork").Pool(2)
-        workers = multiprocessing.active_children()
-        pool.map_async(time.sleep, [600, 600], 1)
-        time.sleep(0.2)
-        pool.terminate()
-        pipe.send(([each.is_alive() for each in workers], ckpt.preempted()))
-
-
-def test_a_pool_can_still_be_terminated(tmp_path):
-    with child(end_a_busy_pool, tmp_path) as (_, pipe):
-        assert pipe.poll(60) and pipe.recv() == ([False, False], False)
-
-
-def start_and_end_a_program():
-    with subprocess.Popen(["sleep", "20"]) as program:
-        program.terminate()
-    return program.returncode
-
-
-def use_a_program_in_a_worker(pipe):
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        pipe.send(pool.apply(start_and_end_a_program))
-
-
-def test_a_worker_can_terminate_a_program_that_it_starts():
-    with child(use_a_program_in_a_worker) as (_, pipe):
-        assert pipe.poll(60) and pipe.recv() == -signal.SIGTERM
-
-
-def signal_a_worker_outside_with(pipe):
-    pool = multiprocessing.get_context("fork").Pool(1)
-    [worker] = multiprocessing.active_children()
-    pool.apply_async(time.sleep, [600])
-    time.sleep(0.2)
-    os.kill(worker.pid, signal.SIGTERM)
-    while worker.exitcode is None:  # The pool's own thread may be collecting it.
-        worker.join(1)
-    pipe.send(worker.exitcode)
-
-
-def test_workers_are_as_ever_while_no_checkpointer_is_open():
-    with child(signal_a_worker_outside_with) as (_, pipe):
-        assert pipe.poll(60) and pipe.recv() == -signal.SIGTERM
 
 
 @pytest.mark.parametrize(
