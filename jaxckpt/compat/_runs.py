@@ -11,11 +11,19 @@ import numpy as np
 import jaxckpt
 from jaxckpt.format.names import MANIFEST
 from jaxckpt.run.listing import step_location
-from jaxckpt.storage import Location
+from jaxckpt.storage import Location, Path
 
 logger = logging.getLogger("jaxckpt")
 
 Result = TypeVar("Result")
+
+
+class BesideOldFiles(jaxckpt.Checkpointer):
+    """Saves into a folder that holds the old helper's files, which a `Checkpointer` refuses."""
+
+    def __init__(self, directory: Path, **options: Any) -> None:
+        super().__init__(directory, coordinate=False, **options)
+        self._writer.allow_other_tools_files()
 
 
 def beside(old_file: Location) -> Location:

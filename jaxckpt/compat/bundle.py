@@ -7,6 +7,7 @@ from typing import Any
 
 import jaxckpt
 from jaxckpt.compat._runs import (
+    BesideOldFiles,
     first_sound,
     is_ours,
     logger,
@@ -256,7 +257,7 @@ def _save(directory: Path, model: Any, parts: dict[str, Any]) -> None:
     step = max(jaxckpt.steps(directory), default=-1) + 1 if stats is None else stats.step
     is_best = hasattr(stats, "is_best") and stats.is_best()
     keep = jaxckpt.Keep(last=None, metric=_BEST_METRIC if is_best else None, mode="max")
-    with contextlib.closing(jaxckpt.Checkpointer(directory, keep=keep, coordinate=False)) as run:
+    with contextlib.closing(BesideOldFiles(directory, keep=keep)) as run:
         metrics = {_BEST_METRIC: step_number(step)} if is_best else {}
         save_anew(run, locate(directory), step, state, metrics=metrics)
 

@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import jaxckpt
-from jaxckpt.compat._runs import beside, first_sound, is_ours, logger, newest_first, save_anew
+from jaxckpt.compat._runs import (
+    BesideOldFiles,
+    beside,
+    first_sound,
+    is_ours,
+    logger,
+    newest_first,
+    save_anew,
+)
 from jaxckpt.storage import Location, Path, locate
 
 __all__ = [
@@ -68,12 +76,8 @@ def save_checkpoint(
         "epoch": epoch,
         "fid_score": fid_score,
     }
-    checkpointer = jaxckpt.Checkpointer(
-        ckpt_dir,
-        keep=jaxckpt.Keep(last=keep),
-        replicated=_REPLICATED,
-        coordinate=False,
-        allow_pickle=True,
+    checkpointer = BesideOldFiles(
+        ckpt_dir, keep=jaxckpt.Keep(last=keep), replicated=_REPLICATED, allow_pickle=True
     )
     with contextlib.closing(checkpointer):
         save_anew(checkpointer, locate(ckpt_dir), step, state, metrics={"fid_score": fid_score})
