@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 from absl.app import UsageError
 
 import jaxckpt
@@ -24,6 +26,9 @@ def export(run: str, target: Path, step: Any = None, model: str | None = None) -
     settings = saved.metadata.get("settings", {}).get("config", {})
     if not (isinstance(state, dict) and "adapters" in state and "model" in settings):
         raise UsageError(f"{run} is not a run of experiments.finetune")
+    adapters = jax.tree.leaves(state["adapters"])
+    if step is None and not all(np.isfinite(np.asarray(each)).all() for each in adapters):
+        raise UsageError(f"the adapters of step {saved.step} are not finite; name a --step")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} is already there; name a new folder")
     try:

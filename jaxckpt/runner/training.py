@@ -1,6 +1,5 @@
 """The trainer's loop: resume, step, report, evaluate, save."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Mapping
@@ -10,12 +9,11 @@ import jax
 from absl import flags
 from absl.app import UsageError
 
-from jaxckpt.checkpointer import Checkpointer
 from jaxckpt.cluster import Cluster
-from jaxckpt.errors import NotFoundError, Preempted
+from jaxckpt.errors import Preempted
 from jaxckpt.functions import info
 from jaxckpt.run.saves import Saved
-from jaxckpt.runner.checkpoint_flags import checkpointer_from_flags, memory_options
+from jaxckpt.runner.checkpoint_flags import checkpointer_from_flags
 from jaxckpt.runner.console import describe_cost, say, show_progress
 from jaxckpt.runner.experiment import Experiment
 from jaxckpt.runner.record import Record, read_record
@@ -30,6 +28,7 @@ from jaxckpt.runner.settings import (
     say_changes,
 )
 from jaxckpt.runner.start_up import StartUp
+from jaxckpt.runner.warm_start import warm_start
 from jaxckpt.storage import locate
 from jaxckpt.text import counted
 from jaxckpt.trackers.group import TrackerGroup
@@ -112,7 +111,9 @@ class _Trainer:
     def _resume(self, record: Record | None) -> bool:
         """Returns whether the evaluation of this step was cut short."""
         fresh = self._experiment.init()
-        warm = functools.partial(_warm_start, self._experiment, fresh) if FLAGS.init_from else None
+        warm = None
+        if FLAGS.init_from:
+            warm = functools.partial(warm_start, self._experiment, fresh, self._hosts)
         resume = functools.partial(self.checkpointer.resume, fresh, init=warm)
         if record and record.step >= FLAGS.max_steps and not record.owes_evaluation:
             # A job that trains nothing has no use for each host's own values.
@@ -161,6 +162,9 @@ class _Trainer:
 
     def _evaluate_and_save(self, metrics: dict[str, Any], *, is_saved: bool = False) -> None:
         checkpointer, step = self.checkpointer, self._step
+        # A signal during a long evaluation then saves this step, without waiting for the scores.
+        metadata = self._metadata(owes_evaluation=True)
+        checkpointer._controller.remember(step, self._state, metrics, metadata)
         scores, failure = self._try_to_evaluate()
         metrics = metrics | (scores or {})
         is_last, is_cut_short = step >= FLAGS.max_steps, scores is None
@@ -249,26 +253,3 @@ def _describe_devices() -> str:
     devices, hosts = jax.device_count(), jax.process_count()
     text = counted(devices, f"{jax.default_backend()} device")
     return text if hosts == 1 else f"{text} of {hosts} hosts"
-
-
-def _warm_start(experiment: Experiment[Any], state: Any) -> Any:
-    step = int(FLAGS.init_step) if FLAGS.init_step not in (None, "best") else FLAGS.init_step
-
-    def load_part(like: Any, **options: Any) -> Any:
-        options.setdefault("replicated", experiment.replicated)
-        skip = options.get("skip", ())
-        options["skip"] = [*([skip] if isinstance(skip, str) else skip), *FLAGS.init_skip]
-        options.setdefault("step", step)
-        # Through a Checkpointer, all hosts take the same step of a run.
-        source = Checkpointer(
-            FLAGS.init_from, read_only=True, timeout_secs=FLAGS.host_timeout, **memory_options()
-        )
-        with contextlib.closing(source):
-            restored = source.restore(like, **options)
-        if restored is None:
-            raise NotFoundError(f"--init_from: there is no checkpoint at {FLAGS.init_from}")
-        which = "" if restored.step is None else f", step {restored.step}"
-        say(f"warm start from {FLAGS.init_from}{which}")
-        return restored.state
-
-    return experiment.warm_start(state, load_part)

@@ -87,6 +87,12 @@ def test_a_killed_run_ends_with_the_same_bits_and_its_export_is_the_tuned_model(
     assert json.loads((tmp_path / "half/config.json").read_text()) == {"dtype": "float32"}
     with pytest.raises(UsageError, match="already there"):
         export(str(killed), tmp_path / "out")
+    diverged = jaxckpt.load(killed)
+    diverged["adapters"] = jax.tree.map(lambda each: each * np.nan, diverged["adapters"])
+    with jaxckpt.Checkpointer(killed) as ckpt:
+        ckpt.save(last + 1, diverged, metadata=jaxckpt.info(killed).metadata)
+    with pytest.raises(UsageError, match="not finite"):
+        export(str(killed), tmp_path / "diverged")
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,8 @@ def test_kills_and_preemptions_leave_the_same_state_and_one_curve(straight, tmp_
     # The step has already advanced the generator, and the save must have that of the step before.
     jobs.run(TOY, flags, env | {"TOY_ACTION": "step 6:preempt and stall"}, status=143)
     assert jaxckpt.info(tmp_path, step=5).metrics["loss"] == curve(straight[0])[4]["loss"]
+    jobs.run(TOY, flags, env | {"TOY_ACTION": "eval 8:preempt and stall"}, status=143)
+    assert jobs.newest_step(tmp_path) == 8
     jobs.run(TOY, flags, env | {"TOY_ACTION": "step 11:SIGKILL"}, status=-signal.SIGKILL)
     output = jobs.run(TOY, flags, env | {"TOY_ACTION": "eval 16:SIGTERM"}, status=143)
     assert "Step 16 is saved" in output and "checkpointing:" in output
@@ -128,6 +130,23 @@ def test_a_warm_start_begins_at_step_0_with_another_runs_values(
     state = jaxckpt.load(tmp_path, step=1)
     np.testing.assert_array_equal(state["weights"], jaxckpt.load(straight[0], step=step)["weights"])
     assert state["n"] == 1
+
+
+@pytest.mark.parametrize("fault", ["damaged", "diverged"])
+def test_a_warm_start_takes_no_bad_step_and_no_older_one_unless_it_is_named(
+    straight, tmp_path, run_here, fault
+):
+    source = shutil.copytree(straight[0], tmp_path / "source")
+    if fault == "damaged":
+        next(source.glob("step_00000020/*.safetensors")).write_bytes(b"")
+    else:
+        nan = ["--config.optimizer.rate=inf", "--max_steps=23"]
+        run_here(Toy, [f"--checkpoint_dir={source}", *nan])
+        assert "diverged" in run_here(Toy, [f"--checkpoint_dir={source}", "--max_steps=30"], 1)
+    flags = [f"--checkpoint_dir={tmp_path}/run", f"--init_from={source}", "--max_steps=1"]
+    assert "--init_step" in run_here(Toy, flags, status=1)
+    run_here(Toy, [*flags, "--init_step=8"])
+    assert jaxckpt.load(tmp_path / "run")["n"] == 9
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path, env):
