@@ -4,7 +4,6 @@ A missing file is a `NotFoundError`, a file that ends too soon a `CorruptError`,
 taken a `ConflictError`. Every other failure is a `StorageError`, and never looks like absence.
 """
 
-import contextlib
 import io
 import math
 import os
@@ -160,13 +159,8 @@ class Location(ABC):
 
     def version(self) -> Hashable:
         """Changes when the file is written or replaced; None if it is not there."""
-        if self.local_path is None:
-            return None if (size := self.size()) is None else (size, self.written_at())
-        if self.size() is not None:
-            with contextlib.suppress(OSError):
-                status = os.stat(self.local_path)
-                return status.st_ino, status.st_size, status.st_mtime_ns
-        return None
+        size = self.size()
+        return None if size is None else (size, self.written_at())
 
     @abstractmethod
     def entries(self) -> list[Entry]:

@@ -5,7 +5,7 @@ import functools
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -284,6 +284,9 @@ class MountedGfileLocation(GfileLocation):
 
     def size(self) -> int | None:
         return self._local.size()
+
+    def version(self) -> Hashable:
+        return self._local.version()
 
     def make_folder(self) -> None:
         self._local.make_folder()

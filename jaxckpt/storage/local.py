@@ -6,7 +6,7 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from jaxckpt.buffers import PAGE, Bytes, address
 from jaxckpt.errors import StorageError, UnsupportedError
@@ -14,11 +14,11 @@ from jaxckpt.storage import direct_io
 from jaxckpt.storage.base import Chunks, Entry, Location, NewFile, Source, temporary_name
 from jaxckpt.storage.claims import rename_if_absent
 from jaxckpt.storage.permissions import give_permissions, permissions_of
+from jaxckpt.storage.stale_handles import is_stale, retried_if_stale
 from jaxckpt.storage.write_race import goes_direct, race_on
 from jaxckpt.threads import run_all, threads_within
 
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
-"""NFS gives the last for a file that another host has deleted."""
+_ABSENT = (FileNotFoundError, NotADirectoryError)
 _NOT_OFFERED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
@@ -31,12 +31,40 @@ def _attempt(action: str, place: Location) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _unless_absent() -> Iterator[None]:
+def _unless_absent(path: str) -> Iterator[None]:
     try:
         yield
+    except _ABSENT:
+        pass
     except OSError as error:
-        if error.errno not in _ABSENT:
+        # A stale handle is that of a deleted file only if its folder no longer lists the name.
+        if error.errno != errno.ESTALE or _is_listed(path):
             raise
+
+
+def _is_listed(path: str) -> bool:
+    folder, name = os.path.split(path)
+    with contextlib.suppress(*_ABSENT):
+        return not name or name in os.listdir(folder)
+    return False
+
+
+def _forget_absence(path: str) -> None:
+    """NFS remembers for up to a minute that a name was missing, unless its folder is read."""
+    folder = os.path.dirname(path)
+    if folder != path and not _start_reading(folder):
+        _forget_absence(folder)
+        _start_reading(folder)
+
+
+def _start_reading(folder: str) -> bool:
+    """Returns whether the folder is there."""
+    try:
+        with contextlib.suppress(PermissionError), os.scandir(folder) as found:
+            next(found, None)
+    except _ABSENT:
+        return False
+    return True
 
 
 def sync_descriptor(descriptor: int) -> None:
@@ -75,14 +103,15 @@ class LocalLocation(Location):
     def local_path(self) -> str:
         return self._path
 
+    @retried_if_stale
     def entries(self) -> list[Entry]:
         with _attempt("list", self):
-            with _unless_absent():
+            with _unless_absent(self._path):
                 return self._listed()
-            # A stale handle is not an empty folder: the run would start again from step 0.
-            if os.path.isdir(self._path):
-                with contextlib.suppress(FileNotFoundError):
-                    return self._listed()
+            # Another host may have made the folder since this one last looked.
+            _forget_absence(self._path)
+            with _unless_absent(self._path):
+                return self._listed()
         return []
 
     def _listed(self) -> list[Entry]:
@@ -97,21 +126,38 @@ class LocalLocation(Location):
             ]
 
     def size(self) -> int | None:
-        with _attempt("look at", self), _unless_absent():
+        status = self._file_status()
+        return None if status is None else status.st_size
+
+    def version(self) -> Hashable:
+        status = self._file_status()
+        return None if status is None else (status.st_ino, status.st_size, status.st_mtime_ns)
+
+    @retried_if_stale
+    def _file_status(self) -> os.stat_result | None:
+        with _attempt("look at", self), _unless_absent(self._path):
             status = os.stat(self._path)
-            return status.st_size if stat.S_ISREG(status.st_mode) else None
+            return status if stat.S_ISREG(status.st_mode) else None
         return None
 
-    def open(self) -> Source:
-        with _attempt("read", self), _unless_absent():
+    @retried_if_stale
+    def open(self) -> "_LocalSource":
+        with _attempt("read", self), _unless_absent(self._path):
             # Without O_NONBLOCK, opening a named pipe would wait for ever.
             descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
-            status = os.fstat(descriptor)
-            if stat.S_ISREG(status.st_mode):
-                return _LocalSource(self, descriptor, status)
-            os.close(descriptor)
+            with contextlib.ExitStack() as unless_returned:
+                unless_returned.callback(os.close, descriptor)
+                status = os.fstat(descriptor)
+                if stat.S_ISREG(status.st_mode):
+                    unless_returned.pop_all()
+                    return _LocalSource(self, descriptor, status)
         raise self.missing()
 
+    # A read fails with a stale handle if another host has replaced the file. These two start over.
+    read_bytes = retried_if_stale(Location.read_bytes)
+    read_start = retried_if_stale(Location.read_start)
+
+    @retried_if_stale
     def make_folder(self) -> None:
         if not os.path.isdir(self._path):
             if not os.path.lexists(self.parent._path):
@@ -140,6 +186,7 @@ class LocalLocation(Location):
         temporary = self.parent / temporary_name()
         permissions = permissions_of(self) if replace else None
 
+        @retried_if_stale
         def rename() -> None:
             with _attempt("write", self):
                 os.replace(temporary._path, self._path)
@@ -158,6 +205,7 @@ class LocalLocation(Location):
                 temporary.delete()
         self.parent.sync_folder()
 
+    @retried_if_stale
     def copy_from(self, source: Location, size: int) -> None:
         with _attempt("link to", source):
             try:
@@ -168,14 +216,16 @@ class LocalLocation(Location):
                     raise UnsupportedError(f"Cannot link to {source}: {error.strerror}.") from error
                 raise
 
+    @retried_if_stale
     def delete(self) -> None:
-        with _attempt("delete", self), _unless_absent():
+        with _attempt("delete", self), _unless_absent(self._path):
             os.unlink(self._path)
 
     def remove_folder(self) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(self._path)
 
+    @retried_if_stale
     def sync_folder(self) -> None:
         # A folder that we may enter but not read cannot be synced, and is none of ours.
         with _attempt("sync the folder", self), contextlib.suppress(PermissionError):
@@ -188,11 +238,13 @@ class LocalLocation(Location):
             finally:
                 os.close(descriptor)
 
+    @retried_if_stale
     def _create_private(self) -> None:
         """Whoever opens a file while it is written can still read it after its mode changes."""
         with _attempt("write", self):
             os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
 
+    @retried_if_stale
     def _link_to(self, source: "LocalLocation") -> bool:
         """Takes this name only if it is free. False if it is free but there are no hard links."""
         with _attempt("write", self):
@@ -211,15 +263,25 @@ class LocalLocation(Location):
         return True
 
     def _write_timed(self, files: Sequence[NewFile], threads: int = 1) -> None:
-        with _attempt("write into", self):
-            device = os.stat(self._path).st_dev
+        device = self._device()
         direct = goes_direct(device)
         started = time.perf_counter()
         run_all(lambda file: (self / file.name)._write(file, direct), files, threads)
         size = sum(file.size for file in files)
         race_on(device).record(direct, size, time.perf_counter() - started)
 
+    @retried_if_stale
+    def _device(self) -> int:
+        with _attempt("write into", self):
+            return os.stat(self._path).st_dev
+
     def _write(self, file: NewFile, direct: bool) -> None:
+        if isinstance(file.chunks, Iterator):  # Its content cannot be taken a second time.
+            self._write_once(file, direct)
+        else:
+            retried_if_stale(self._write_once)(file, direct)
+
+    def _write_once(self, file: NewFile, direct: bool) -> None:
         with _attempt("write", self):
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
             try:
@@ -230,8 +292,11 @@ class LocalLocation(Location):
 
 
 class _LocalSource(Source):
+    location: LocalLocation
+
     def __init__(self, location: LocalLocation, descriptor: int, status: os.stat_result) -> None:
         super().__init__(location, status.st_size)
+        self._modified_at = status.st_mtime_ns
         self._cached = descriptor
         self._direct: int | None = None
         if status.st_size >= direct_io.SMALLEST_DIRECT and direct_io.is_possible(status.st_dev):
@@ -243,18 +308,33 @@ class _LocalSource(Source):
         self.wants_alignment = self._direct is not None
 
     def read_into(self, offset: int, buffer: Bytes) -> None:
-        with _attempt("read", self.location), _unless_absent():
-            start, end = self._read_whole_pages(offset, buffer)
-            self._fill(self._cached, offset, buffer[:start])
-            self._fill(self._cached, offset + end, buffer[end:])
-            return
-        raise self.location.missing()
+        try:
+            self._read_once(offset, buffer)
+        except StorageError as error:
+            if not is_stale(error) or not self._read_by_name(offset, buffer):
+                raise
 
     def close(self) -> None:
         for descriptor in (self._cached, self._direct):
             if descriptor is not None and descriptor >= 0:
                 os.close(descriptor)
         self._cached, self._direct = -1, None
+
+    def _read_once(self, offset: int, buffer: Bytes) -> None:
+        with _attempt("read", self.location):
+            start, end = self._read_whole_pages(offset, buffer)
+            self._fill(self._cached, offset, buffer[:start])
+            self._fill(self._cached, offset + end, buffer[end:])
+
+    @retried_if_stale
+    def _read_by_name(self, offset: int, buffer: Bytes) -> bool:
+        """Reads through a new handle. Returns False if the name is another file's by now."""
+        with self.location.open() as reopened:
+            # Not the inode's number, which a failover can change.
+            if (reopened.size, reopened._modified_at) != (self.size, self._modified_at):
+                return False
+            reopened._read_once(offset, buffer)
+        return True
 
     def _read_whole_pages(self, offset: int, buffer: Bytes) -> tuple[int, int]:
         """Reads what it can past the page cache, and returns that part's start and end."""
