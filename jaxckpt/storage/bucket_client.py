@@ -1,21 +1,22 @@
-"""Requests to one bucket: time-outs, retries, and what obstore's errors mean."""
+"""Requests to one bucket: connections, time-outs and retries."""
 
+import contextlib
 import functools
 import logging
 import os
 import random
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from jaxckpt.errors import CheckpointError, StorageError, UnsupportedError
-from jaxckpt.redaction import REDACTED, redact_urls
+from jaxckpt.redaction import REDACTED, redact_text
+from jaxckpt.storage import bucket_errors
+from jaxckpt.storage.bucket_errors import status_of
 from jaxckpt.storage.bucket_settings import Environment, cloud_environment, settings_for
 from jaxckpt.storage.google_login import NO_LOGIN, UNSIGNED
 from jaxckpt.storage.obstore_runtime import import_obstore
-from jaxckpt.text import printable
 
 logger = logging.getLogger("jaxckpt")
 
@@ -29,11 +30,7 @@ FIRST_PAUSE_SECS = 0.1
 _LONGEST_PAUSE_SECS = 10.0
 _LOG_AFTER_SECS = 30.0
 
-_STATUS = re.compile(r"status code: (\d{3})")
-_WORTH_RETRYING = (408, 429)
 _REFUSED = (401, 403)
-_NO_TOKEN = "Error performing token request"
-"""obstore has no class for the error that it gives when it cannot get Google's token."""
 
 
 def client_for(scheme: str, bucket: str) -> "Client":
@@ -47,11 +44,16 @@ def _cached_client(scheme: str, bucket: str, environment: frozenset[tuple[str, s
 
 
 class RequestError(StorageError):
-    """`status` is that of the HTTP reply, if there was one."""
+    """A request has failed.
 
-    def __init__(self, message: str, status: int | None) -> None:
+    `status` is that of the HTTP reply, if there was one. `may_pass` says whether the same request
+    could work later.
+    """
+
+    def __init__(self, message: str, status: int | None, may_pass: bool) -> None:
         super().__init__(message)
         self.status = status
+        self.may_pass = may_pass
 
     def __reduce__(self) -> tuple[type[StorageError], tuple[str]]:
         return StorageError, (str(self),)
@@ -74,7 +76,8 @@ class Client:
         self.root = f"{scheme}://{bucket}"
         self.has_answered = False
         self._bucket = bucket
-        self._settings = settings_for(scheme, environment)
+        self._read_settings = functools.partial(settings_for, scheme, environment)
+        self._settings = self._read_settings()
         self._secrets = _secrets_in(self._settings.store, environment)
         self._has_logged_in = False
         self._is_unsigned = False
@@ -97,14 +100,14 @@ class Client:
     def _stores(self) -> _Stores:
         """A forked child needs its own. It keeps the parent's, which it could not close."""
         process, is_unsigned = os.getpid(), self._is_unsigned
-        if (process, is_unsigned) not in self._connections:
-            self._connections[process, is_unsigned] = self._connect(is_unsigned)
-        return self._connections[process, is_unsigned]
+        stores = self._connections.get((process, is_unsigned))
+        if stores is None:
+            stores = self._connections[process, is_unsigned] = self._connect(is_unsigned)
+        return stores
 
     def _connect(self, is_unsigned: bool) -> _Stores:
         settings, obstore = self._settings, import_obstore()
         arguments = settings.store | UNSIGNED if is_unsigned else settings.store
-        self._vague_error = obstore.exceptions.GenericError
         self._errors = (obstore.exceptions.BaseError, OSError, NotImplementedError)
 
         def make_store(retries: int, **timeouts: str) -> Any:
@@ -150,27 +153,30 @@ class Client:
         # Not the shared generator, whose state may be a part of the user's run.
         jitter = random.SystemRandom()
         while True:
-            is_unsigned = self._is_unsigned
+            is_unsigned, stores = self._is_unsigned, self._stores()
             try:
                 result = request()
             except CheckpointError:
                 raise
             except self._errors as error:
+                is_first_try = pause == FIRST_PAUSE_SECS
                 changes_login = self._changes_login(error, is_unsigned)
                 if changes_login and not is_unsigned:
                     continue
-                status = _status(error)
-                if pause == FIRST_PAUSE_SECS and self.has_answered and "TimedOut" in str(error):
+                if is_first_try and self.has_answered and "TimedOut" in str(error):
                     started = time.monotonic()  # Or one time-out would use up all the patience.
                 left = max([started, *advanced_at[-1:]]) + patience - time.monotonic()
                 if changes_login:
                     may_pass = time.monotonic() - started < FIRST_PATIENCE_SECS
+                elif self._has_expired(error, is_first_try):
+                    self._log_in_again(stores)
+                    may_pass = True
                 else:
-                    may_pass = self._may_pass(error, status)
+                    may_pass = bucket_errors.may_pass(error)
                 if left <= 0 or not again() or not may_pass:
                     # Not chained: obstore's error holds the signed URL and the whole reply.
-                    reason = self._reason(error, is_unsigned)
-                    raise RequestError(f"Cannot {action}: {reason}", status) from None
+                    message = f"Cannot {action}: {self._reason(error, is_unsigned)}"
+                    raise RequestError(message, status_of(error), may_pass) from None
                 if patience - left > _LOG_AFTER_SECS and not has_logged:
                     has_logged = True
                     logger.warning("Still trying to %s: %s", action, self._reason(error))
@@ -189,36 +195,36 @@ class Client:
         """
         if not self._settings.lacks_login or self._has_logged_in:
             return False
-        if was_unsigned and _status(error) in _REFUSED:
+        if was_unsigned and status_of(error) in _REFUSED:
             self._is_unsigned = False
             return True
-        if not was_unsigned and _NO_TOKEN in str(error):
+        if not was_unsigned and bucket_errors.lacks_identity(error):
             self._is_unsigned = True
             return True
         return False
 
+    def _has_expired(self, error: Exception, is_first_try: bool) -> bool:
+        """A login that has never worked is more likely wrong, so a hint gets it one more try."""
+        if bucket_errors.says_expired(error):
+            return True
+        return bucket_errors.hints_at_expiry(error) and (self.has_answered or is_first_try)
+
+    def _log_in_again(self, expired: _Stores) -> None:
+        """obstore and botocore keep a token while they think it valid, so both start afresh."""
+        if self._stores() is not expired:  # Another thread has done it.
+            return
+        with contextlib.suppress(StorageError):  # Another program may be rewriting the keys' file.
+            self._settings = self._read_settings()
+            self._connections[os.getpid(), self._is_unsigned] = self._connect(self._is_unsigned)
+
     def _reason(self, error: Exception, was_unsigned: bool = False) -> str:
-        reason = _summary(error)
+        reason = bucket_errors.summary(error)
         for secret in self._secrets:
             reason = reason.replace(secret, REDACTED)
         has_no_login = was_unsigned or "skip_signature" in self._settings.store
-        if has_no_login and _status(error) in _REFUSED:
+        if has_no_login and status_of(error) in _REFUSED:
             reason += f" {NO_LOGIN}"
-        return redact_urls(reason)
-
-    def _may_pass(self, error: Exception, status: int | None) -> bool:
-        if status is None:
-            return isinstance(error, self._vague_error) and "BareRedirect" not in str(error)
-        # S3 answers 409 while another create-if-absent is under way, and 400 to a slow sender.
-        busy = re.search("ConditionalRequestConflict|OperationAborted|RequestTimeout<", str(error))
-        return (status >= 500 and status != 501) or status in _WORTH_RETRYING or bool(busy)
-
-
-def _status(error: Exception) -> int | None:
-    if isinstance(error, FileNotFoundError):
-        return 404
-    found = _STATUS.findall(str(error).partition("\n")[0])
-    return int(found[-1]) if found else None
+        return redact_text(reason)
 
 
 def _secrets_in(*settings: Mapping[str, Any]) -> list[str]:
@@ -232,16 +238,3 @@ def _secrets_in(*settings: Mapping[str, Any]) -> list[str]:
         for name, value in each.items()
         if name.lower().endswith(("_key", "_token")) and len(value) >= 8
     ]
-
-
-def _summary(error: Exception) -> str:
-    """One line. The body of a reply can repeat the request's keys and signature, so not that."""
-    text, _, details = str(error).partition("\n\nDebug source:")
-    summary = text.partition("\n")[0].partition(": <")[0]
-    summary = re.sub(r"^.*?(?=Error performing [A-Z]+ )", "", summary)
-    causes = re.findall(r"<(?:Code|Message)>([^<\n]*)", text)
-    causes = causes or re.findall(r'message: "(.*)"|(TimedOut)', details)[-1:]
-    if "BareRedirect" in details:
-        causes = ["Set AWS_REGION to the bucket's region"]
-    reason = ". ".join(part.strip(" .:") for part in [summary, *map("".join, causes)])
-    return printable(reason) + "."

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import UTC
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -128,12 +128,13 @@ def _aws_profile() -> tuple[dict[str, Any], Callable[[], dict[str, Any]]]:
         if credentials is None:
             raise _no_aws_credentials()
         keys = credentials.get_frozen_credentials()
+        # It has no public name. After a failed renewal, botocore gives keys that are past it.
+        expiry = getattr(credentials, "_expiry_time", None)
         return {
             "access_key_id": keys.access_key,
             "secret_access_key": keys.secret_key,
             "token": keys.token,
-            # botocore renews keys that have less than ten minutes left.
-            "expires_at": datetime.now(UTC) + timedelta(minutes=10),
+            "expires_at": expiry and expiry.astimezone(UTC),
         }
 
     try:

@@ -27,6 +27,8 @@ _LARGEST_CREATE = 64 * MIB
 _LARGEST_RANGE = 16 * MIB
 _COPY_SECS = 60.0
 """How long to wait for a copy that the service has only begun."""
+_REFUSED_COPY = (400, 401, 403, 405, 413, 501)
+"""GCS answers 413 if a copy would take too long."""
 _STAMP = "jaxckpt"
 """The name of the metadata by which a writer knows its own object."""
 _ABSENT_NAME = ".jaxckpt-absent"
@@ -169,7 +171,7 @@ class BucketLocation(Location):
             )
         except RequestError as error:
             is_out_of_reach = error.status is None and not client.has_answered
-            if is_out_of_reach or error.status in (400, 401, 403, 405, 501):
+            if is_out_of_reach or (error.status in _REFUSED_COPY and not error.may_pass):
                 raise UnsupportedError(str(error)) from error
             raise
         # Azure may answer before it has copied, and shows an empty object until then.

@@ -34,6 +34,7 @@ class Proxy:
     None passes it on. A number is the status of the reply. "reset" cuts the connection before the
     server sees the request, "lose" after the server has acted on it, and "halve" in the middle of
     the reply. "page" answers with a web page, and "idle" as S3 does to an upload that has paused.
+    "expired" is S3's answer to a token that has expired.
     """
 
     def __init__(self, server_port):
@@ -92,8 +93,9 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "page":
             page = b"<html><body>Please log in</body></html>"
             return self.reply(200, [("Content-Length", len(page))], page)
-        if fault == "idle":
-            error = b"<Error><Code>RequestTimeout</Code><Message>Idle.</Message></Error>"
+        if fault in ("idle", "expired"):
+            code = b"RequestTimeout" if fault == "idle" else b"ExpiredToken"
+            error = b"<Error><Code>%s</Code><Message>Too late.</Message></Error>" % code
             return self.reply(400, [("Content-Length", len(error))], error)
         if isinstance(fault, int):
             return self.reply(fault, [("Content-Length", 0)], b"")

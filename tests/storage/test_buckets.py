@@ -13,7 +13,7 @@ import jaxckpt
 from jaxckpt import Checkpointer
 from jaxckpt.buffers import MIB
 from jaxckpt.errors import ConflictError, NotFoundError, StorageError, UnsupportedError
-from jaxckpt.storage import Entry, NewFile, bucket_client, buckets, locate
+from jaxckpt.storage import Entry, NewFile, bucket_client, buckets, locate, probe
 from jaxckpt.threads import run_all
 from tests.guarantees.runs import newest, save_steps, state_of
 from tests.storage.servers import SECRET
@@ -275,7 +275,7 @@ def test_a_path_that_no_bucket_takes_is_refused(moto, monkeypatch, path):
 def test_an_upload_works_after_the_main_thread_has_ended(bucket):
     program = f"""
 import threading
-from jaxckpt.storage import NewFile, locate
+from jaxckpt.storage import NewFile, locate, probe
 folder = locate({bucket!r})
 def write():
     threading.main_thread().join()
@@ -316,3 +316,22 @@ def test_a_restore_keeps_32_reads_in_flight_within_host_memory(
     checkpointer = jaxckpt.Checkpointer(f"{bucket}/a", read_only=True, host_memory=host_memory)
     assert np.array_equal(checkpointer.restore().state, state)
     assert (most[0], together.broken) == (expected, False)
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_refusal"), [(413, True), (403, True), (503, False), ("expired", False)]
+)
+def test_a_copy_is_refused_only_by_an_answer_that_will_not_change(proxy, bucket, fault, is_refusal):
+    source = put(locate(f"{bucket}/source"))
+    proxy.fault = lambda request: fault if request.is_copy else None
+    with pytest.raises((StorageError, UnsupportedError)) as raised:
+        locate(f"{bucket}/copy").copy_from(source, source.size())
+    assert isinstance(raised.value, UnsupportedError) == is_refusal
+
+
+def test_no_probe_writes_to_a_name_twice(proxy, bucket):
+    for _ in range(2):
+        probe.try_commit(locate(f"{bucket}/run"))
+    written = [request.path for request in proxy.requests if request.method == "PUT"]
+    assert len(set(written)) == len(written) == 4
+    assert not locate(f"{bucket}/run").entries()
