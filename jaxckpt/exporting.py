@@ -20,7 +20,7 @@ from jaxckpt.format.scopes import carried_over
 from jaxckpt.interop import orbax_export, safetensors_export
 from jaxckpt.policy import check_count
 from jaxckpt.redaction import redact
-from jaxckpt.saving.describe import describe_stored, in_hand
+from jaxckpt.saving.describe import Description, describe_stored, in_hand
 from jaxckpt.saving.destinations import Single
 from jaxckpt.saving.labels import Labels
 from jaxckpt.saving.pipeline import save_alone
@@ -28,7 +28,7 @@ from jaxckpt.storage import Location, Path, StorageName, locate
 from jaxckpt.text import parse_size, shown
 from jaxckpt.transforms.cast import with_floats_as
 from jaxckpt.transforms.rename import Rename
-from jaxckpt.transforms.select import leaves_in, selected
+from jaxckpt.transforms.select import leaves_in, selected, selected_provenance
 from jaxckpt.tree.flatten import map_leaves, named_leaves
 from jaxckpt.tree.keys import BOXED
 from jaxckpt.tree.patterns import is_within, root_of
@@ -259,11 +259,16 @@ class Export:
             )
         cast = functools.partial(with_floats_as, dtype=self.dtype)
         scopes = carried_over(source.scopes, source.tree, self._selected, cast)
+        provenance = selected_provenance(source.tree, source.provenance, self.only, self.rename)
+
+        def describe() -> Description:
+            arrays = source.object_arrays if pickled else []
+            description = describe_stored(part.tree, arrays, pickled, source.is_keyed, scopes)
+            return dataclasses.replace(description, provenance=provenance)
+
         save_alone(
             single,
-            lambda: describe_stored(
-                part.tree, source.object_arrays if pickled else [], pickled, source.is_keyed, scopes
-            ),
+            describe,
             Labels(
                 source.hosts,
                 source.metrics,
