@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import ConflictError
+from jaxckpt import ConflictError, StorageError
 from jaxckpt.buffers import MIB
 from jaxckpt.storage import buckets, claims, locate
 from jaxckpt.storage.base import temporary_name
@@ -31,7 +31,8 @@ def check_that_one_save_returns(path, save=jaxckpt.save, sizes=(1, 1), **options
 
     def try_to_save(writer):
         start.wait()
-        with contextlib.suppress(ConflictError):
+        # The winner clears the other's files away, which can fail a write that is under way.
+        with contextlib.suppress(ConflictError, StorageError):
             save(path, {"w": np.full(sizes[writer], writer, np.uint8)}, **options)
             return writer
 
