@@ -93,7 +93,7 @@ def test_stored_text_cannot_steer_the_terminal(tmp_path):
         cli("diff", folder, step_folder(folder, 1), status=1),
         cli("convert", folder, "out.safetensors"),
         cli("average", folder, "-o", "mean", status=2),
-        cli("rewind", folder, 1),
+        cli("rewind", folder, 1, status=2),
     ]
     assert all(line.isprintable() for output in outputs for line in output.split("\n"))
     assert r"a\x1b[2J\x07\r\n\x9b\u202e\udc80b " in outputs[1]

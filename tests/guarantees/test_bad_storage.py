@@ -13,6 +13,7 @@ import pytest
 import jaxckpt
 from jaxckpt import Checkpointer, ConflictError, Keep, NotFoundError, StorageError
 from jaxckpt.cluster import schedule
+from jaxckpt.format import names
 from jaxckpt.saving import watchdog
 from jaxckpt.storage import bucket_client, buckets, locate
 from jaxckpt.trackers import JsonlTracker, journal
@@ -180,7 +181,9 @@ def test_a_write_is_timed_out_for_stalling_and_not_for_being_long(tmp_path, writ
 
 def leave_a_dead_attempt(folder, step):
     scratch = save_steps(folder.with_name("scratch"), [step])
-    (step_folder(scratch, step) / "manifest.json").unlink()
+    manifest = step_folder(scratch, step) / "manifest.json"
+    manifest.with_name(names.in_flight_mark(json.loads(manifest.read_bytes())["token"])).touch()
+    manifest.unlink()
     shutil.copytree(scratch, folder, dirs_exist_ok=True)
     shutil.rmtree(scratch)
 
@@ -199,7 +202,9 @@ def test_the_first_save_clears_dead_attempts_before_it_writes(tmp_path, writes):
         writes.has_begun.clear()
         ckpt.save(5, state_of(5))
         assert writes.has_begun.wait(60)
-        assert leftovers(run) == ["step_00000005"] and not os.listdir(step_folder(run, 5))
+        assert leftovers(run) == ["step_00000005"]
+        [mark] = os.listdir(step_folder(run, 5))
+        assert names.IN_FLIGHT.fullmatch(mark)
         writes.release()
     [aside] = step_folder(run, 6).glob("manifest-*.rewound.json")
     aside.rename(aside.with_name("manifest.json"))
@@ -231,11 +236,11 @@ def test_a_live_job_whose_files_are_cleared_away_loses_no_step(tmp_path):
     assert 20 < number < 999
 
 
-def refusing(names, code):
+def refusing(calls, code):
     def refuse(name, arguments, call):
         raise OSError(code, os.strerror(code))
 
-    return disk.intercepted(refuse, names)
+    return disk.intercepted(refuse, calls)
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.EPERM, errno.EOPNOTSUPP])

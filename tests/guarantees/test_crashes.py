@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
@@ -15,7 +16,7 @@ import jaxckpt
 from jaxckpt import Checkpointer, Keep, NotFoundError, StorageError
 from jaxckpt.format import names
 from jaxckpt.format.removal import ABANDONED_AFTER_SECS
-from jaxckpt.saving import plan
+from jaxckpt.saving import agreeing, plan
 from tests.guarantees import disk
 from tests.guarantees.runs import (
     KEEP_ALL,
@@ -157,6 +158,17 @@ def test_a_crash_at_any_call_leaves_the_old_step_or_the_new(tmp_path, scenario):
     assert {restored[image] for image in recording.power_cuts_afterwards} == {scenario.outcomes[-1]}
 
 
+@contextlib.contextmanager
+def same_bytes_each_time():
+    """Fixes the tokens and the time, so that trials with the same outcome are checked only once."""
+    tokens = (f"{number:016x}" for number in itertools.count())
+    with (
+        mock.patch.object(names, "new_token", tokens.__next__),
+        mock.patch.object(agreeing, "time", mock.Mock(time=lambda: 2e9)),
+    ):
+        yield
+
+
 @pytest.mark.slow
 def test_an_error_at_any_call_is_reported_or_harmless(tmp_path, scenario):
     prepare(scenario, tmp_path / "before")
@@ -165,7 +177,8 @@ def test_an_error_at_any_call_is_reported_or_harmless(tmp_path, scenario):
     for number in itertools.count():
         run = disk.lay_out(before, tmp_path / "live") / "runs" / "a"
         outcomes = scenario.outcomes[-1:]
-        with disk.failing_at(number, (errno.EIO, errno.ENOSPC)[number % 2]) as failed:
+        code = (errno.EIO, errno.ENOSPC)[number % 2]
+        with same_bytes_each_time(), disk.failing_at(number, code) as failed:
             try:
                 act(scenario, run)
             except StorageError as error:

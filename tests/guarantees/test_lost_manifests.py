@@ -38,7 +38,7 @@ STARTS = {
 def test_weights_without_a_manifest_are_no_new_run(tmp_path, start):
     lose_manifests(save_steps(tmp_path, [1, 2]), [1, 2])
     before = disk.image_of(tmp_path)
-    with pytest.raises(ConflictError, match="no manifest.json"), Checkpointer(tmp_path) as ckpt:
+    with pytest.raises(ConflictError, match="no manifest"), Checkpointer(tmp_path) as ckpt:
         start(ckpt)
     assert "no manifest.json" in cli("ls", tmp_path, status=2)
     cli("prune", tmp_path, "--unfinished", "--yes")
