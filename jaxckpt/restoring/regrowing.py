@@ -5,7 +5,7 @@ import contextlib
 import enum
 import functools
 import pathlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ from jaxckpt.tree.keys import key_text
 from jaxckpt.tree.libraries import derives_from
 from jaxckpt.tree.provenance import Provenance
 from jaxckpt.tree.static_values import CannotDecode, new_record
-from jaxckpt.tree.statics import PLAIN_CONTAINERS
+from jaxckpt.tree.statics import PLAIN_CONTAINERS, Owner
 from jaxckpt.tree.stored_types import HostValues, NotedDict
 
 
@@ -43,8 +43,7 @@ class Growth:
         self._provenance = provenance
         self._statics = statics
         self._classes = classes
-        self._templates = templates
-        self._twins = _Twins(self._objects_in_the_template)
+        self._twins = _Twins(templates, statics.owners)
 
     def has_changed(self, node: Node) -> bool:
         """Whether the template's node has the form from which training has changed it."""
@@ -108,18 +107,6 @@ class Growth:
             return named_values.from_text(kind, stored.value)
         except ValueError as error:
             raise MismatchError(f"{shown(stored.name)} cannot be restored: {error}.") from None
-
-    def _objects_in_the_template(self) -> Iterator[Any]:
-        # A plain container has nothing to lend but the shardings of its arrays.
-        has_shards = any(_is_spread(leaf.value) for leaf in self._templates[0].leaves)
-        for branch in self._templates[0].branches:
-            if type(branch.value) not in PLAIN_CONTAINERS:
-                yield branch.value
-            elif has_shards and any(_is_spread(child.value) for child in leaves_of(branch)):
-                yield branch.value
-        for owner in list(self._statics.owners.values()):
-            if flax_versions.is_graph_class(type(owner.value)):
-                yield owner.value
 
 
 def needs_replacing(
@@ -231,8 +218,10 @@ class _Twins:
     template, it gets its class, its functions and its sharding.
     """
 
-    def __init__(self, objects: Callable[[], Iterable[Any]]) -> None:
-        self._objects = objects
+    def __init__(self, templates: list[Flat], owners: Mapping[str, Owner]) -> None:
+        """Matching fills both arguments before it asks for a twin."""
+        self._templates = templates
+        self._owners = owners
         self._by_class: dict[str, list[Any]] | None = None
         self._by_leaves: dict[str, dict[frozenset[Any], Any]] = {}
 
@@ -251,6 +240,17 @@ class _Twins:
         if flax_versions.is_graph_class(type(twin)):
             return flax_versions.clone(twin)
         return twin
+
+    def _objects(self) -> Iterator[Any]:
+        # A plain container has nothing to lend but the shardings of its arrays.
+        has_shards = any(_is_spread(leaf.value) for leaf in self._templates[0].leaves)
+        for branch in self._templates[0].branches:
+            is_plain = type(branch.value) in PLAIN_CONTAINERS
+            if not is_plain or (has_shards and any(_is_spread(e.value) for e in leaves_of(branch))):
+                yield branch.value
+        for owner in self._owners.values():
+            if flax_versions.is_graph_class(type(owner.value)):
+                yield owner.value
 
 
 def _can_be_copied(flat: Flat) -> bool:

@@ -92,7 +92,10 @@ class StaticMatcher:
                 continue
             # A generator or an iterator is state, and never a setting.
             is_state = tag_of(stored) == tag_of(own.get(field)) == "state"
-            if name in self._saved.changed or is_added or is_state:
+            if tag_of(stored) == "function" and not is_added:
+                if name in self._saved.changed:
+                    self.not_stored.append(name)
+            elif name in self._saved.changed or is_added or is_state:
                 if self._sets_modes or not is_mode(field, stored) or field not in values:
                     new[field] = self._decoded(name, stored, value)
             elif tag_of(stored) == tag_of(own.get(field)) == "record":

@@ -11,7 +11,7 @@ from jaxckpt.tree.static_values import different_fields, is_mode
 
 
 def digest_of(provenance: dict[str, Any]) -> str:
-    return checksum(values.text_of(values.encode(provenance)))
+    return checksum(ascii(provenance).encode())
 
 
 def changed_statics(saved: Checkpoint, provenance: dict[str, Any], overwrites: bool) -> list[str]:

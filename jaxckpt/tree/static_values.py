@@ -4,6 +4,7 @@ A static value is one that is no leaf: a static field of a pytree, or a plain at
 module. Scalars, lists, tuples and dicts are stored as themselves. All else that can be stored is a
 `Fields` with a `tag`. A *record* is an object with named fields, such as a config dataclass.
 
+Of a function only the name is stored, which shows if training has put another in its place.
 A secret, such as a config's `hf_token`, is stored as `REDACTED`, and stays the template's.
 """
 
@@ -27,6 +28,7 @@ import xxhash
 from jaxckpt import flax_versions
 from jaxckpt.arrays.dtypes import dtype_named, holds_numbers, in_native_order
 from jaxckpt.redaction import REDACTED, redact, redact_text
+from jaxckpt.text import shown
 from jaxckpt.tree import named_values, tf_iterators
 from jaxckpt.tree.holders import holder_of
 from jaxckpt.tree.keys import join, plain_key
@@ -34,7 +36,7 @@ from jaxckpt.tree.libraries import derives_from
 from jaxckpt.tree.stored_types import SCALAR_TYPES, Fields
 
 UNSTORABLE = object()
-"""What `encode` gives for a function, an optimizer's `tx`, or any other piece of the program."""
+"""What `encode` gives for a class, a mesh, a lock or any other piece of the program."""
 SMALL = 1024
 """A value of more items is only compared, by its digest, unless training has changed it."""
 LARGE = 4_000_000
@@ -100,8 +102,6 @@ class Encoder:
         kind = type(value)
         if kind is bool or kind is float or value is None:
             return value
-        if kind is types.FunctionType:
-            return UNSTORABLE
         key = (name, id(value))
         if key not in self._known:  # It holds the value too, so that no other takes its id.
             self._known[key] = value, self._whole(name, value, 0)
@@ -111,7 +111,7 @@ class Encoder:
         self.size = 0
         try:
             stored = self._part(value, depth)
-            if tag_of(stored) in ("record", "digest"):
+            if tag_of(stored) in ("record", "digest", "function"):
                 return stored
             if self.size > self._limit:
                 return self._in_short(name, value, stored, depth)
@@ -146,6 +146,8 @@ class Encoder:
         if kind is str or kind is bytes:
             self.size += len(value) // _BYTES_PER_ITEM
             return value
+        if kind is types.FunctionType:
+            return Fields(tag="function", of=value.__name__)
         if kind is list or kind is tuple:
             return kind(self._items(value, depth))
         if isinstance(value, enum.Enum | pathlib.PurePath):
@@ -170,6 +172,8 @@ class Encoder:
         holder = holder_of(kind)
         if holder and holder.fixed == "nothing" and not tf_iterators.is_iterator_class(kind):
             return Fields(tag="state", of=self._part(holder.state_of(value), depth + 1))
+        if callable(value):  # Such as `jax.nn.relu`, or a method. Without a name, this raises.
+            return Fields(tag="function", of=str(value.__name__))
         raise TypeError("The value is part of the program.")
 
     def _items(self, items: Any, depth: int) -> list[Any]:
@@ -303,6 +307,10 @@ class Decoder:
                 return _SETS[stored["tag"]](self._decode(stored["of"], None))
             case "deque":
                 return collections.deque(self._decode(stored["of"], None), stored["maxlen"])
+            case "function":
+                if getattr(like, "__name__", None) != stored["of"]:
+                    raise CannotDecode(f"the template lacks the function {shown(stored['of'])}")
+                return like
             case "ordered":
                 pairs = list(like.items()) if isinstance(like, Mapping) else None
                 return collections.OrderedDict(self._decode(stored["of"], pairs))

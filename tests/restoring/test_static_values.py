@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import threading
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -128,12 +129,21 @@ def test_a_static_value_that_cannot_be_stored_never_fails_a_save(tmp_path):
 
 def test_a_change_that_could_not_be_stored_is_named(tmp_path):
     def fresh():
-        return FlaxState(jnp.ones(2), None)
+        return [FlaxState(1, None), FlaxState(1, jax.nn.relu)]
 
-    job(tmp_path, fresh, lambda state, step: state.replace(value=print), 1)
+    job(tmp_path, fresh, lambda *_: [FlaxState(1, threading.Lock()), FlaxState(1, jnp.tanh)], 1)
     with warnings_heard() as heard:
-        assert Checkpointer(tmp_path).resume(fresh())[0].value is None
-    assert len(heard) == 1 and heard[0].endswith(": value.")
+        assert Checkpointer(tmp_path).resume(fresh())[0] == fresh()
+    assert len(heard) == 1 and heard[0].endswith(": 0/value, 1/value.")
+
+
+def test_an_added_module_does_not_get_the_function_of_one_like_it(tmp_path):
+    def fresh():
+        return [Module(jnp.ones(2), jax.nn.relu)]
+
+    job(tmp_path, fresh, lambda state, _: [*state, Module(jnp.ones(2), jax.nn.gelu)], 1)
+    with pytest.raises(MismatchError, match=r"1/value .*the function gelu"):
+        Checkpointer(tmp_path).resume(fresh())
 
 
 @dataclasses.dataclass(frozen=True)
