@@ -16,7 +16,15 @@ from jaxckpt.tree.order import is_reordered
 from jaxckpt.tree.patterns import Subtrees, is_within
 from jaxckpt.tree.provenance import Provenance
 from jaxckpt.tree.static_tables import conflicts
-from jaxckpt.tree.static_values import CannotDecode, Decoder, fields_of, is_mode, is_same, tag_of, with_fields
+from jaxckpt.tree.static_values import (
+    CannotDecode,
+    Decoder,
+    fields_of,
+    is_mode,
+    is_same,
+    tag_of,
+    with_fields,
+)
 from jaxckpt.tree.statics import Owner, owners_in, stored_statics
 
 _REFILLED = (list, set, dict, collections.deque)

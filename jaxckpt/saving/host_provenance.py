@@ -1,4 +1,4 @@
-"""Each host has its own static values, and training may change its state in its own way."""
+"""Compares a state's static values with those of other hosts, and of a saved checkpoint."""
 
 from typing import Any
 
@@ -21,12 +21,14 @@ def changed_statics(saved: Checkpoint, provenance: dict[str, Any], overwrites: b
     """
     old = Provenance.from_plain(saved.provenance, saved.location)
     new = Provenance.from_plain(provenance)
-    return [
-        name
-        for owner in old.statics.keys() & new.statics.keys()
-        for name, value in different_fields(owner, old.statics[owner], new.statics[owner])
-        if name in new.changed and (overwrites or not is_mode(name.rpartition("/")[2], value))
-    ]
+    names = []
+    for owner in old.statics.keys() & new.statics.keys():
+        # An attribute is None in place of a decode cache that a restore has passed over.
+        before = dict.fromkeys(new.statics[owner]) | old.statics[owner]
+        for name, value in different_fields(owner, before, new.statics[owner]):
+            if name in new.changed and (overwrites or not is_mode(name.rpartition("/")[2], value)):
+                names.append(name)
+    return names
 
 
 def of_all_hosts(cluster: Cluster, provenance: dict[str, Any]) -> dict[str, Any]:

@@ -89,7 +89,9 @@ class Provenance:
             names = sorted(filter(is_kept, by_name), key=lambda n: moved(n, prefixes) != n)
             members[member] = {moved(name, prefixes): by_name[name] for name in names}
         changed = {moved(name, prefixes) for name in self.changed if is_kept(name)}
-        return Provenance(**members, changed=changed, applied=self.applied, has_start=self.has_start)
+        return Provenance(
+            **members, changed=changed, applied=self.applied, has_start=self.has_start
+        )
 
 
 def prefixes_of(moves: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import datetime
-import enum
 import fractions
 import functools
 
