@@ -1,6 +1,7 @@
 """An open checkpoint, ours or another tool's."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any, Self
 
 from jaxckpt.arrays.lazy import LazyArray
@@ -39,6 +40,8 @@ class Checkpoint:
         self.has_pickle = False
         self.object_arrays: list[LazyArray] = []
         """The arrays that `pickled` refers to by number."""
+        self.own_objects: dict[int, Callable[[], Any]] = {}
+        """By `Opaque.index`, what unpickles this host's value of a leaf that differed."""
         self._is_lent = False
 
     def names_needing_no_template(self) -> set[str]:
@@ -88,6 +91,7 @@ class Reworked(Checkpoint):
         self.is_keyed = source.is_keyed
         self.optional_names = source.optional_names
         self.object_arrays = source.object_arrays
+        self.own_objects = source.own_objects
         self._source = source
 
     def pickled(self) -> bytes | None:

@@ -20,6 +20,8 @@ class Pickles:
         self._checkpoint = checkpoint
 
     def leaf(self, index: int) -> Any:
+        if index in self._checkpoint.own_objects:
+            return self._checkpoint.own_objects[index]()
         if self._loaded is None or index >= len(self._loaded.objects):
             raise CorruptError(f"{self._checkpoint.location} lacks a pickled object that it names.")
         return self._loaded.objects[index]
