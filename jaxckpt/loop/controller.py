@@ -379,6 +379,8 @@ class SaveController:
             time.sleep(_RETRY_SECS)
         if not self.is_rescued:
             self._last_save.warn_of_unsaved_steps("some host no longer has all of it")
+            if self._cluster.count > 1:
+                rescue.guard_against_waiting_for_hosts()
         return self.is_rescued
 
     def _rescue_together(self, channel: Cluster) -> None:

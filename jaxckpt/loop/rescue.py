@@ -79,6 +79,16 @@ def guard_against_hung_pool() -> None:
         _start(lambda: _end_if_hung(_is_terminating_a_pool, 143), "jaxckpt-exit")
 
 
+def guard_against_waiting_for_hosts() -> None:
+    """For a host that leaves after a signal, and without the others.
+
+    They may wait for it inside a call or a step, while it waits for them at JAX's exit barrier.
+    """
+    if _has_left_main():  # In an exit handler, no thread can start.
+        end_now(143)
+    _start(lambda: _end_if_hung(_has_left_main, 143), "jaxckpt-exit")
+
+
 def _start(work: Callable[[], None], name: str) -> threading.Thread:
     thread = threading.Thread(target=work, name=name, daemon=True)
     thread.start()
@@ -177,8 +187,7 @@ def _end(signalled: list[Loop]) -> None:
         return
 
     def is_hung() -> bool:
-        has_left_main = not threading.main_thread().is_alive()
-        return loop in _signalled() or has_left_main or _is_terminating_a_pool()
+        return loop in _signalled() or _has_left_main() or _is_terminating_a_pool()
 
     _start(lambda: _end_if_hung(is_hung, 1 if failed else 143), "jaxckpt-exit")
     while loop in _signalled():
@@ -195,6 +204,10 @@ def _end_if_hung(is_hung: Callable[[], bool], status: int) -> None:
         elif monotonic() - moved_at > HUNG_EXIT_SECS:
             logger.warning("The program hangs on its way out after a signal, so it is ended now.")
             end_now(status)
+
+
+def _has_left_main() -> bool:
+    return not threading.main_thread().is_alive()
 
 
 def _is_terminating_a_pool() -> bool:

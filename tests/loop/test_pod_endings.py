@@ -1,6 +1,7 @@
 """On a pod, all hosts save the last step, or none does."""
 
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -112,3 +113,22 @@ def test_the_hosts_of_a_pod_save_the_same_last_step_however_the_loop_ends(tmp_pa
         assert jaxckpt.steps(run) == steps, ending.__name__
         saved = jaxckpt.load(run)
         assert (saved["step"], saved["w"].tolist()) == (steps[-1], [steps[-1]] * 8)
+
+
+def fail_while_the_other_host_is_in_a_call(host, folder):
+    rescue.QUIET_SECS = rescue.HUNG_EXIT_SECS = 0.5
+    with Checkpointer(folder) as ckpt:
+        ckpt.maybe_save(1, state := sharded_state(1))
+        ckpt.steps()
+        signal.raise_signal(signal.SIGTERM)
+        if host == 0:
+            time.sleep(0.3)
+            sys.exit("A worker of the loader has died.")
+        ckpt.save(2, state)
+
+
+def test_a_host_that_fails_after_a_signal_does_not_wait_for_the_others(tmp_path):
+    [(status, _), (other_status, _)] = run_pod(
+        2, fail_while_the_other_host_is_in_a_call, tmp_path, expect=None
+    )
+    assert status == 143 and other_status != 0
