@@ -42,7 +42,7 @@ class Attempt:
 
         Returns the files of other attempts that it leaves, as a racing overwrite may commit them.
         """
-        present = self._entries_with(manifest)
+        present = self._entries_with(manifest, replace)
         if previous:
             pass_on_permissions(self.folder, previous.payload, manifest.payload)
             self._replaced_tokens = names.tokens_in(previous.payload)
@@ -97,7 +97,7 @@ class Attempt:
                     "does when it starts. Two jobs must not write to one folder."
                 )
 
-    def _entries_with(self, manifest: Manifest) -> list[Entry]:
+    def _entries_with(self, manifest: Manifest, replace: bool) -> list[Entry]:
         """A manifest without its files would count as a step, and push a sound one out."""
         others_wrote = any(writer["bytes"] for writer in manifest.contents["writers"][1:])
         deadline = time.monotonic() + LAG_SECS * others_wrote
@@ -105,6 +105,8 @@ class Attempt:
             present = self.folder.entries()
             if not (lost := manifest.payload - {entry.name for entry in present}):
                 return present
+            if not replace and Entry(names.MANIFEST, False) in present:
+                raise self.folder.taken()  # The writer that won has cleared our files away.
             if time.monotonic() >= deadline:
                 raise StorageError(
                     f"{self.folder / min(lost)} was deleted during the save. Has another job "
