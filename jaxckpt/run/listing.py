@@ -111,9 +111,13 @@ def recorded_rule(manifests: dict[int, Manifest]) -> BestRule | None:
     return next((each.best for each in reversed(manifests.values()) if each.best), None)
 
 
+def other_model_until(manifests: dict[int, Manifest]) -> int:
+    """Returns the last step that another model left in the run's folder, or -1."""
+    return max((each.rules.other_model_until for each in manifests.values()), default=-1)
+
+
 def of_current_model(manifests: dict[int, Manifest]) -> dict[int, Manifest]:
-    """Leaves out the steps that another model had in the folder when this one's first job came."""
-    boundary = max((each.rules.other_model_until for each in manifests.values()), default=-1)
+    boundary = other_model_until(manifests)
     return {step: each for step, each in manifests.items() if step > boundary}
 
 
