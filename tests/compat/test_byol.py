@@ -163,7 +163,7 @@ def test_a_damaged_newest_step_falls_back_and_can_be_saved_again(tmp_path):
     checkpointer = new_checkpointer(tmp_path)
     for step in (1, 2):
         checkpointer.maybe_save_checkpoint(state_of(step), step, KEY, True)
-    flip_a_bit(step_folder(tmp_path / "pretrain.pkl.run", 2))
+    flip_a_bit(step_folder(tmp_path / "pretrain.pkl.run", 2), at=-9)  # Step 1 has the key too.
     checkpointer = new_checkpointer(tmp_path)
     assert checkpointer.maybe_load_checkpoint()[1] == 1
     checkpointer.maybe_save_checkpoint(state_of(9), 2, KEY, True)

@@ -181,7 +181,9 @@ def test_what_is_only_hashed_is_not_copied_and_may_change_at_once(tmp_path, writ
     frozen, job, copied = {"w": np.ones(4 * MIB, "f4")}, Job(tmp_path), []
     job.train(range(1, 6), lambda step: state_of(step, frozen))
     allocate = staging.allocate
-    monkeypatch.setattr(staging, "allocate", lambda size: copied.append(size) or allocate(size))
+    monkeypatch.setattr(
+        staging, "allocate", lambda size, **how: copied.append(size) or allocate(size, **how)
+    )
     job.ckpt._saves._saver.stager.reuse([])
     writes.hold()
     job.ckpt.save(6, state_of(6, frozen))
