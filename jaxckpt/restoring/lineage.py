@@ -112,9 +112,10 @@ def _changed_statics(start: Outline, now: Outline) -> Iterator[str]:
     for owner, statics in now.statics.items():
         first = start.statics.get(owner, statics)
         if first != statics:
-            # An attribute that has become a leaf is not lost: its form tells of the change.
-            different = static_values.different_fields(owner, first, statics)
-            yield from (name for name, _ in different if name not in now.forms)
+            for name, _ in static_values.different_fields(owner, first, statics):
+                # An attribute that is or was a leaf is matched as a leaf.
+                if name not in now.forms and name not in start.forms:
+                    yield name
 
 
 def _classes_within(flats: Sequence[Flat], places: Mapping[str, Any]) -> dict[str, list[str]]:

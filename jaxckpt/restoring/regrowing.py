@@ -159,7 +159,7 @@ def _lies_in(stored: Node, names: set[str]) -> bool:
     return bool(leaves) and all(leaf.name in names for leaf in leaves)
 
 
-def _rebuilt(kind: type, statics: dict[str, Any], parts: list[Any]) -> Any:
+def _rebuilt(kind: Any, statics: dict[str, Any], parts: list[Any]) -> Any:
     """Gives a restored container or text its class. Only a class that holds plain data is called.
 
     Raises:

@@ -163,7 +163,8 @@ class Restore:
         if not skip.unused:
             return
         for flat in [*self._matcher.templates, Flat(self._tree)]:
-            skip.note_matches(node.name for node in (*flat.branches, *flat.leaves))
+            skip.note_matches(branch.name for branch in flat.branches)
+            skip.note_matches(leaf.name for leaf in flat.leaves)
         for owner, statics in self._provenance.statics.items():
             skip.note_matches(join(owner, attribute) for attribute in statics)
         if skip.unused:

@@ -156,7 +156,7 @@ def _built(build: Build, statics: dict[str, Any], children: list[Any]) -> Any:
 def _assign(owner: Any, statics: dict[str, Any]) -> None:
     """A list or dict is refilled, as the program may hold it under another name too."""
     for attribute, value in statics.items():
-        old = getattr(owner, attribute, None)
+        old: Any = getattr(owner, attribute, None)
         if type(old) is type(value) and type(old) in _REFILLED and old is not value:
             old.clear()
             if isinstance(old, set | dict):

@@ -23,9 +23,7 @@ def changed_statics(saved: Checkpoint, provenance: dict[str, Any], overwrites: b
     new = Provenance.from_plain(provenance)
     names = []
     for owner in old.statics.keys() & new.statics.keys():
-        # An attribute is None in place of a decode cache that a restore has passed over.
-        before = dict.fromkeys(new.statics[owner]) | old.statics[owner]
-        for name, value in different_fields(owner, before, new.statics[owner]):
+        for name, value in different_fields(owner, old.statics[owner], new.statics[owner]):
             if name in new.changed and (overwrites or not is_mode(name.rpartition("/")[2], value)):
                 names.append(name)
     return names

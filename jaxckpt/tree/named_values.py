@@ -55,7 +55,8 @@ class LoadedClasses:
         classes: list[type] = [object]
         seen: set[int] = set()
         for kind in classes:
-            new = [each for each in type.__subclasses__(kind) if id(each) not in seen]
+            subclasses: list[type] = type.__subclasses__(kind)
+            new = [each for each in subclasses if id(each) not in seen]
             seen.update(map(id, new))
             classes += new
         return {f"{getattr(kind, '__module__', '')}:{kind.__qualname__}": kind for kind in classes}

@@ -112,5 +112,5 @@ def prefixes_of(moves: Iterable[tuple[str, str]]) -> dict[str, str]:
     return prefixes
 
 
-def _holds_only(container: Any, kind: type, item_kind: type) -> bool:
+def _holds_only(container: Any, kind: Any, item_kind: type) -> bool:
     return type(container) is kind and set(map(type, container)) <= {item_kind}
