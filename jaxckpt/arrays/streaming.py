@@ -42,6 +42,33 @@ def batches(
         yield items[start:]
 
 
+def request_batches(
+    items: Sequence[Item], requests: Sequence[Request], size: int
+) -> Iterator[list[Item]]:
+    """As `batches`, for items that each have a request. No read is split between two batches.
+
+    The shards of one array often need the same compressed chunk, which each batch would fetch and
+    decode anew. So they stay together, even if that makes a batch larger than `size`.
+    """
+    groups: list[list[int]] = []
+    for number, request in enumerate(requests):
+        if groups and _share_reads([requests[each] for each in groups[-1]], request):
+            groups[-1].append(number)
+        else:
+            groups.append([number])
+    sizes = [sum(requests[number].nbytes for number in group) for group in groups]
+    for batch in batches(groups, size, sizes):
+        yield [items[number] for group in batch for number in group]
+
+
+def _share_reads(earlier: Sequence[Request], request: Request) -> bool:
+    array = request.array
+    if array is not earlier[0].array or array.reads_parts:
+        return False
+    *others, box = (each.box or boxes.whole(array.shape) for each in (*earlier, request))
+    return array.read_cost([*others, box]) < array.read_cost(others) + array.read_cost([box])
+
+
 def in_parts(request: Request, size: int = BATCH_SIZE) -> list[Request]:
     """Runs of its C order: several if it is larger than `size`, and a part can be read."""
     array, box = request

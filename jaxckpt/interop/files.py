@@ -1,6 +1,7 @@
 """Opens one file of any kind that we read."""
 
 import contextlib
+import functools
 from typing import Any
 
 from jaxckpt.errors import UnsupportedError
@@ -19,10 +20,10 @@ from jaxckpt.interop.pickles.torch_storages import parse_legacy
 from jaxckpt.interop.problems import Refusal, explained
 from jaxckpt.interop.refusals import is_only_a_part, kind_of_zip, not_a_checkpoint
 from jaxckpt.interop.safetensors import parse_safetensors
-from jaxckpt.interop.spans import ClosedSource, MemorySource, Span, inside
+from jaxckpt.interop.shard_sets import read_index
+from jaxckpt.interop.spans import MemorySource, Span
 from jaxckpt.interop.tensorstore_specs import resolve_specs
 from jaxckpt.interop.torch_files import archive_name, parse_torch_zip
-from jaxckpt.interop.trees import nested, read_json
 from jaxckpt.interop.zarr import zarr_array
 from jaxckpt.interop.zarr_chunks import FolderStore
 from jaxckpt.interop.zips import check_expansion, zip_members
@@ -146,7 +147,7 @@ def read_source(
                         result = checkpoint("npy", parse_npy(found[1]))
                         result.metadata = found[0]
                         return result
-                return _read_index(span)
+                return read_index(span, functools.partial(read_source, as_part=True))
 
 
 def _read_msgpack(span: Span, size: int, step: int | None) -> ForeignCheckpoint:
@@ -168,42 +169,3 @@ def _read_msgpack(span: Span, size: int, step: int | None) -> ForeignCheckpoint:
     has_specs = resolve_specs(tree, FolderStore(location.parent), is_orbax=is_orbax)
     is_alone = not has_specs and not found
     return ForeignCheckpoint(location, "msgpack", tree, size if is_alone else None, step)
-
-
-def _read_index(span: Span) -> ForeignCheckpoint:
-    """A sharded set: a JSON file whose `weight_map` gives the file of each array."""
-    location = span.source.location
-    # The metadata before the map may be long, but a log of gigabytes is not worth parsing.
-    if not location.name.endswith(".index.json") and b'"weight_map"' not in span.head(1 << 20):
-        raise not_a_checkpoint(span)
-    match read_json(span):
-        case {"weight_map": dict(file_of), **rest}:
-            pass
-        case _:
-            raise not_a_checkpoint(span)
-    parts: dict[str, ForeignCheckpoint] = {}
-    values, size = {}, 0
-    for name, file_name in file_of.items():
-        place = inside(location.parent, file_name)
-        if file_name not in parts:
-            source = ClosedSource(place)
-            parts[file_name] = read_source(source, as_part=True)
-            size += source.size
-        values[name] = _entry(parts[file_name], name)
-    format_name = next((part.format_name for part in parts.values()), "safetensors")
-    tree = nested(values) if format_name == "msgpack" else values
-    checkpoint = ForeignCheckpoint(location, format_name, tree, size, None)
-    checkpoint.other_files = [part.location for part in parts.values()]
-    if isinstance(metadata := rest.get("metadata"), dict):
-        checkpoint.metadata = metadata
-    return checkpoint
-
-
-def _entry(part: ForeignCheckpoint, name: str) -> Any:
-    node = part.tree
-    # Each file of a sharded Flax model holds a part of the nested tree.
-    for key in [name] if isinstance(node, dict) and name in node else name.split("/"):
-        if not isinstance(node, dict) or key not in node:
-            raise ValueError(f"{part.location.name} does not hold {name!r:.200}")
-        node = node[key]
-    return node

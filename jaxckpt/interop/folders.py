@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxckpt.errors import CorruptError, NotFoundError, StorageError, UnsupportedError
 from jaxckpt.interop import orbax, sniffing
 from jaxckpt.interop.compressed import compression_of, start_of_content
-from jaxckpt.interop.layouts import INDEX, layout_of
+from jaxckpt.interop.layouts import indexes_in_force, is_scratch, layout_of
 from jaxckpt.interop.names import Verdict, gives_way, is_temporary, judge_file, precedence, step_in
 from jaxckpt.interop.spans import Span
 from jaxckpt.storage import Entry, Location
@@ -52,7 +52,7 @@ def find_any(folder: Location, *, with_copies: bool = True) -> list[Location]:
     """
     entries = folder.entries()
     found = [each for each in _checkpoints(folder, entries) if each.finished]
-    indexes = sorted(entry.name for entry in entries if INDEX.fullmatch(entry.name))
+    indexes = indexes_in_force(folder, {entry.name for entry in entries})
     sure = [each.location for each in found if not each.gives_way or each.step is not None]
     if with_copies and not sure and not indexes:
         return [each.location for each in found]
@@ -92,8 +92,7 @@ def _checkpoints(folder: Location, entries: list[Entry]) -> list[_Found]:
     candidates = [
         entry
         for entry in entries
-        if not is_temporary(entry.name)
-        and (entry.is_folder or judge_file(entry.name) is not Verdict.NO)
+        if not is_scratch(entry) and (entry.is_folder or judge_file(entry.name) is not Verdict.NO)
     ]
     found = [each for each in run_all(look, candidates) if each is not None]
     return sorted(found, key=lambda f: (-1 if f.step is None else f.step, f.location.name))
@@ -105,6 +104,10 @@ def _folder(place: Location) -> _Found | None:
     entries, step = place.entries(), step_in(place.name)
     layout = layout_of(place, entries)
     if layout is None:
+        return None
+    if layout.kind == "zarr":
+        return _Found(place, step, layout.why_unfinished() is None)
+    if is_temporary(place.name):  # Only big_vision's steps are finished under such a name.
         return None
     if layout.kind == "orbax":
         return _Found(place, step, not orbax.is_unfinished(place, entries))

@@ -53,7 +53,8 @@ def parse_npz(location: Location, members: Mapping[str, Member]) -> dict[str, An
 def parse_npy(span: Span) -> Any:
     """One array, or a list where several follow each other, as Equinox writes them."""
     cursor, values = Cursor(span), []
-    while cursor.remaining:
+    # A program that writes a line of JSON before the arrays may also end them with a newline.
+    while cursor.peek(3) not in (b"", b"\n", b"\r\n"):
         header = _header(cursor.peek)
         cursor.skip(header.size)
         if header.dtype.hasobject:

@@ -4,7 +4,7 @@ from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.interop.checkpoint import ForeignCheckpoint
 from jaxckpt.interop.files import open_file, read_source
-from jaxckpt.interop.layouts import Layout, layout_of, model_states
+from jaxckpt.interop.layouts import Layout, layout_at, model_states
 from jaxckpt.interop.names import step_in
 from jaxckpt.interop.orbax import open_orbax
 from jaxckpt.interop.problems import explained
@@ -21,12 +21,14 @@ def open_checkpoint(location: Location, *, allow_pickle: bool = False) -> Checkp
     """
     if location.size() is not None:
         return open_file(location, allow_pickle=allow_pickle)
-    layout = layout_of(location, location.entries())
+    layout = layout_at(location)
     if layout is None:
         return None
     match layout.kind:
         case "orbax":
             return open_orbax(layout.location, layout.entries)
+        case "zarr":
+            return _open_zarr_tree(layout)
         case "torch-distributed":
             return open_distributed(layout.location, layout.entries)
         case "deepspeed":
@@ -52,7 +54,15 @@ def is_checkpoint(location: Location) -> bool:
 
 def is_laid_out_as_one(folder: Location) -> bool:
     """Whether a folder is one checkpoint, sound or not. Opening a large one takes long."""
-    return layout_of(folder, folder.entries()) is not None
+    return layout_at(folder) is not None
+
+
+def _open_zarr_tree(layout: Layout) -> Checkpoint:
+    assert layout.tool is not None
+    if reason := layout.why_unfinished():
+        raise CorruptError(reason)
+    with explained(layout.location, f"{layout.tool.title} checkpoint"):
+        return layout.tool.open(layout.location, layout.entries)
 
 
 def _open_deepspeed(layout: Layout) -> Checkpoint:

@@ -7,7 +7,7 @@ file named `checkpoint` (before 0.3), or in both.
 import dataclasses
 import re
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from jaxckpt import limits
 from jaxckpt.arrays.lazy import LazyArray
@@ -16,13 +16,14 @@ from jaxckpt.errors import CorruptError
 from jaxckpt.interop.arrays import as_key
 from jaxckpt.interop.checkpoint import ForeignCheckpoint
 from jaxckpt.interop.flax_msgpack import parse_msgpack, starts_like_msgpack
-from jaxckpt.interop.names import step_in
-from jaxckpt.interop.problems import Refusal, explained, is_lfs_pointer, too_deep, too_many
-from jaxckpt.interop.spans import ClosedSource, Span
+from jaxckpt.interop.names import names_a_checkpoint, names_a_step, step_in
+from jaxckpt.interop.problems import explained, is_lfs_pointer, too_deep, too_many
+from jaxckpt.interop.spans import ClosedSource, Span, inside
 from jaxckpt.interop.tensorstore_specs import resolve_names, resolve_specs
-from jaxckpt.interop.trees import read_json
-from jaxckpt.interop.zarr import zarr_array
-from jaxckpt.interop.zarr_chunks import FolderStore, OcdbtStore, Store
+from jaxckpt.interop.trees import json_if_readable, read_json_file
+from jaxckpt.interop.zarr import DESCRIPTIONS, zarr_array
+from jaxckpt.interop.zarr_chunks import OCDBT_MANIFEST, FolderStore, OcdbtStore, Store
+from jaxckpt.interop.zarr_trees import leads_to_an_array
 from jaxckpt.storage import Entry, Location
 from jaxckpt.threads import run_all
 from jaxckpt.tree.stored_types import Opaque
@@ -34,14 +35,18 @@ COMMITTED = "commit_success.txt"
 _PLACEHOLDER = re.compile(r"(PLACEHOLDER|AGGREGATED)://(.*)", re.DOTALL)
 _EMPTY: dict[str, Any] = {"None": None, "NamedTuple": None, "Dict": {}, "List": [], "Tuple": ()}
 _KEY_IMPL = re.compile(r"[a-z]\w*(?=\W*$)")
-_OWN_HANDLER = re.compile(r"PyTree|Standard|Array|Json|Metrics|Random|Composite")
+_OWN_HANDLER = re.compile(r"orbax\..*(PyTree|Standard|Array|Json|Metrics|Random|Composite)")
+_PARTS_OF_ARRAYS = frozenset({*DESCRIPTIONS, "array_metadatas", "ocdbt.process_0"})
 _SEQUENCE_KEY = 1
 _MAX_ITEMS = 64
+
+_Writer: TypeAlias = Literal["orbax", "user", "unknown"]
+"""Whose handler wrote an item."""
 
 
 def is_item(folder: Location, entries: Sequence[Entry]) -> bool:
     files = {entry.name for entry in entries if not entry.is_folder}
-    if files & {"_METADATA", "manifest.ocdbt", "_sharding"}:
+    if files & {"_METADATA", OCDBT_MANIFEST, "_sharding"}:
         return True
     inner = [entry.name for entry in entries if entry.is_folder]
     # An old item that has lost its description is damaged, and must not pass for no checkpoint.
@@ -59,7 +64,10 @@ def is_step(folder: Location, entries: Sequence[Entry]) -> bool:
         return True
     # Older steps have no mark. A run's folder differs from one in having numbered folders.
     inner = [entry.name for entry in entries if entry.is_folder]
-    if len(inner) > _MAX_ITEMS or any(step_in(name) is not None for name in inner):
+    numbered = [name for name in inner if step_in(name) is not None]
+    if _is_named_as_a_step(folder.name):  # A user may have added one such as `samples_64`.
+        numbered = [name for name in numbered if _is_named_as_a_step(name)]
+    if len(inner) > _MAX_ITEMS or numbered:
         return False
     if step_in(folder.name) is None and "default" not in inner:
         return False
@@ -69,15 +77,16 @@ def is_step(folder: Location, entries: Sequence[Entry]) -> bool:
     return any(is_item(*listing) for listing in listings)
 
 
+def _is_named_as_a_step(name: str) -> bool:
+    return names_a_step(name) or names_a_checkpoint(name)
+
+
 def is_unfinished(folder: Location, entries: Sequence[Entry]) -> bool:
     """In a bucket Orbax cannot rename, so it writes under the final name and marks the end."""
     names = {entry.name for entry in entries}
     if COMMITTED in names or STEP_METADATA not in names:
         return False
-    try:
-        metadata = _json(folder / STEP_METADATA)
-    except (ValueError, RecursionError, Refusal, CorruptError):
-        return False
+    metadata = json_if_readable(folder / STEP_METADATA)
     return isinstance(metadata, dict) and metadata.get("commit_timestamp_nsecs", 0) is None
 
 
@@ -106,27 +115,40 @@ def open_orbax(folder: Location, entries: Sequence[Entry]) -> ForeignCheckpoint:
 
 
 def _items(folder: Location, entries: Sequence[Entry], handlers: Any) -> dict[str, Any]:
+    """`handlers` has the class that wrote each item, unless the step is too old to record it."""
     handlers = handlers if isinstance(handlers, dict) else {}
-    names = {entry.name for entry in entries if entry.is_folder and entry.name[:1] != "."}
+    present = {entry.name for entry in entries if entry.is_folder and entry.name[:1] != "."}
     # Google's own builds add a descriptor, which is not published with a checkpoint.
     expected = handlers.keys() - {"descriptor"}
     if Entry(_DELETION, False) in entries:
         match _json(folder / _DELETION):
             case {"checkpointable_name": str(half_deleted)}:
-                names, expected = names - {half_deleted}, expected - {half_deleted}
-    if missing := sorted(expected - names):
+                present, expected = present - {half_deleted}, expected - {half_deleted}
+    # A copy to a bucket, or through Git, loses the folder of a custom item that wrote nothing.
+    if missing := sorted(name for name in expected - present if _is_own(handlers[name])):
         raise ValueError(f"its items {missing} are missing")
-    if not names:
+    if not present:
         raise ValueError("its items are missing")
-    return {
-        name: _item_value(folder / name, is_custom=_is_custom(handlers.get(name)))
-        for name in sorted(names)
-    }
+    items = {}
+    are_all_known = bool(handlers) or "default" in present
+    for name in sorted(present | expected):
+        place = inside(folder, name)
+        listing = place.entries()
+        if name in handlers:
+            writer: _Writer = "orbax" if _is_own(handlers[name]) else "user"
+        elif name == "default" or is_item(place, listing):
+            writer = "orbax"
+        elif are_all_known and name != "metrics":
+            continue  # It is no item, but a folder that was added to the step.
+        else:
+            writer = "unknown"
+        items[name] = _item_value(place, listing, writer)
+    return items
 
 
-def _is_custom(handler: Any) -> bool:
-    """Whether the user's own code wrote the item, which may then hold any files, or none."""
-    return isinstance(handler, str) and not _OWN_HANDLER.search(handler)
+def _is_own(handler: Any) -> bool:
+    """Whether one of Orbax's handlers wrote an item. The user's may write any files, or none."""
+    return not isinstance(handler, str) or _OWN_HANDLER.match(handler) is not None
 
 
 def _is_number(value: Any) -> bool:
@@ -134,29 +156,39 @@ def _is_number(value: Any) -> bool:
 
 
 def _json(file: Location) -> Any:
-    return None if file.size() is None else read_json(Span.of(ClosedSource(file)))
+    return None if file.size() is None else read_json_file(file)
 
 
-def _item_value(folder: Location, *, is_custom: bool, is_inner: bool = False) -> Any:
-    entries = folder.entries()
-    if is_item(folder, entries) or (_is_lone_array(entries) and not is_custom):
+def _item_value(
+    folder: Location, entries: Sequence[Entry], writer: _Writer, *, is_inner: bool = False
+) -> Any:
+    if is_item(folder, entries) or (_is_lone_array(entries) and writer != "user"):
         return _Item(folder, entries).tree()
     files = [entry.name for entry in entries if not entry.is_folder and entry.name != COMMITTED]
     inner = sorted(entry.name for entry in entries if entry.is_folder)
     if len(files) == 1 and (files[0] in ("metadata", "metrics") or files[0].endswith(".json")):
-        return _json(folder / files[0])
+        file = folder / files[0]
+        if writer != "user" or file.size():
+            return _json(file)
     if inner and not files and not is_inner:  # An item may be made of items, as a PRNG key is.
         parts = {
-            name: _item_value(folder / name, is_custom=is_custom, is_inner=True) for name in inner
+            name: _item_value(folder / name, (folder / name).entries(), writer, is_inner=True)
+            for name in inner
         }
         match parts:
             case {"jax_random_key": LazyArray() as key, "jax_random_key_metadata": about}:
                 return as_key(key, "threefry2x32") if about == {"typed": True} else key
         return parts
-    has_arrays = bool({"checkpoint", ".zarray", "zarr.json"} & set(files))
-    if (inner or not files or has_arrays) and not is_custom:
+    is_incomplete = writer == "orbax" and (inner or not files)
+    if is_incomplete or (writer != "user" and _holds_arrays(folder, entries)):
         raise CorruptError(f"{folder} is a damaged Orbax item: nothing in it describes its tree.")
     return Opaque(f"Orbax item of the files {', '.join(sorted(files + inner)[:5]) or '(none)'}")
+
+
+def _holds_arrays(folder: Location, entries: Sequence[Entry]) -> bool:
+    if any(entry.name in ("checkpoint", *_PARTS_OF_ARRAYS) for entry in entries):
+        return True
+    return leads_to_an_array(folder, entries)
 
 
 def _is_lone_array(entries: Sequence[Entry]) -> bool:
@@ -172,7 +204,7 @@ class _Item:
         self._folder = folder
         self._names = {entry.name for entry in entries}
         self._is_lone_array = _is_lone_array(entries)
-        has_database = "manifest.ocdbt" in self._names
+        has_database = OCDBT_MANIFEST in self._names
         self._store: Store = OcdbtStore(folder) if has_database else FolderStore(folder)
         self._strings = _json(folder / "_strings.json") if "_strings.json" in self._names else None
         self._key_impls = self._read_key_impls()
@@ -240,7 +272,7 @@ class _Item:
         array = zarr_array(self._store, name, array_kind, dense=self._dense)
         if kind == "scalar" and not array.shape:
             if array.dtype.name in ("bool", "int64", "float64", "complex128"):
-                return array.read(None).item()
+                return array.read().item()
             array = dataclasses.replace(array, kind="scalar")
         return as_key(array, self._key_impls[name]) if name in self._key_impls else array
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxckpt.interop.arrays import parse_dtype
-from jaxckpt.interop.zarr import ZarrArray, zarr_array
+from jaxckpt.interop.zarr import DESCRIPTIONS, ZarrArray, zarr_array
 from jaxckpt.interop.zarr_chunks import Store
 from jaxckpt.text import listing
 from jaxckpt.threads import run_all
@@ -98,7 +98,7 @@ def _places_of_arrays(tree: Any, store: Store, is_t5x: bool, is_orbax: bool) -> 
 
 def _has_array(store: Store, name: str) -> bool:
     try:
-        return any(store.get(f"{name}/{key}") for key in (".zarray", "zarr.json"))
+        return any(store.get(f"{name}/{key}") for key in DESCRIPTIONS)
     except ValueError:  # It is no name of a folder.
         return False
 

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from jaxckpt import limits
 from jaxckpt.arrays.lazy import Explaining, LazyArray, ParsedArray
+from jaxckpt.errors import CorruptError
 from jaxckpt.interop.problems import Refusal, too_deep, too_long, too_many
-from jaxckpt.interop.spans import Span
+from jaxckpt.interop.spans import ClosedSource, Span
+from jaxckpt.storage import Location
 from jaxckpt.tree.keys import key_text
 from jaxckpt.tree.stored_types import Fields
 
@@ -137,6 +139,18 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
             raise too_many()
         node[last] = value
     return root
+
+
+def read_json_file(file: Location) -> Any:
+    return read_json(Span.of(ClosedSource(file)))
+
+
+def json_if_readable(file: Location) -> Any:
+    """Returns None for a file that is missing or damaged, for a look that must not fail."""
+    try:
+        return read_json_file(file)
+    except (ValueError, RecursionError, Refusal, CorruptError):
+        return None
 
 
 def read_json(span: Span) -> Any:

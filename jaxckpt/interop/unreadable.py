@@ -3,10 +3,9 @@
 import re
 
 from jaxckpt.format import names
-from jaxckpt.interop.layouts import layout_of
+from jaxckpt.interop.layouts import is_scratch, layout_of
 from jaxckpt.interop.names import (
     Verdict,
-    is_temporary,
     judge_file,
     names_a_checkpoint,
     names_a_step,
@@ -30,19 +29,32 @@ def newest_unreadable(folder: Location, readable: dict[int, Location]) -> Locati
         for entry in folder.entries()
         if (step := step_in(_unpacked(entry.name))) is not None
         and step > newest
-        and not is_temporary(entry.name)
+        and not is_scratch(entry)
         and precedence(_unpacked(entry.name)) <= max(series, 1)
     ]
-    found = (e for _, e in sorted(later, reverse=True) if _is_unreadable(folder / e.name, e))
-    return next((folder / entry.name for entry in found), None)
+    for _, entry in sorted(later, reverse=True):
+        place = folder / entry.name
+        if _is_unreadable(place, entry):
+            return place
+        # Beside finished steps it is a crash's leftover. Alone, it may be a copy without its mark.
+        if not readable and _why_unfinished(place):
+            return place
+    return None
 
 
 def why_unreadable(place: Location) -> str | None:
     """A sentence that names its format, where a name tells that."""
+    if reason := _why_unfinished(place):
+        return reason
     if error := unread_checkpoint_at(place):
         return str(error)
     files = [place, *(place / name for name in sorted(each.name for each in place.entries()))]
     return next((f"{file} {kind}." for file in files if (kind := kind_by_name(file.name))), None)
+
+
+def _why_unfinished(place: Location) -> str | None:
+    layout = layout_of(place, place.entries())
+    return layout.why_unfinished() if layout else None
 
 
 def _unpacked(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Where Orbax keeps the chunks of its arrays: in a folder, or in an OCDBT database."""
+"""Where the chunks of Zarr arrays are kept: in a folder, or in an OCDBT database."""
 
 import contextlib
 import re
@@ -12,6 +12,7 @@ from jaxckpt.interop.problems import too_long, too_many
 from jaxckpt.interop.spans import ClosedSource, MemorySource, Span, inside
 from jaxckpt.storage import Location
 
+OCDBT_MANIFEST = "manifest.ocdbt"
 _MAX_BTREE_HEIGHT = 64
 
 
@@ -36,15 +37,18 @@ class OcdbtStore:
         self._files: dict[str, Span] = {}
         self._values: dict[bytes, bytes | str] = {}
         self._visited: set[str] = set()
-        versions = _dump("manifest.ocdbt", self._file("manifest.ocdbt"), None)["versions"]
+        versions = _dump(OCDBT_MANIFEST, self._file(OCDBT_MANIFEST), None)["versions"]
         if versions and (root := versions[-1]["root"].get("location")):
             self._add(root, b"", 0)
 
     def get(self, key: str) -> Span | None:
         value = self._values.get(key.encode("utf-8", "surrogatepass"))
         if isinstance(value, bytes):
-            return Span.of(MemorySource(self._folder / "manifest.ocdbt", value))
+            return Span.of(MemorySource(self._folder / OCDBT_MANIFEST, value))
         return None if value is None else self._find(value)[1]
+
+    def keys_in_order(self) -> list[str]:
+        return sorted(key.decode() for key in self._values)
 
     def _add(self, reference: str, prefix: bytes, depth: int) -> None:
         if reference in self._visited or depth > _MAX_BTREE_HEIGHT:
@@ -78,7 +82,7 @@ def import_tensorstore() -> Any:
         import tensorstore
     except ImportError as error:
         raise UnsupportedError(
-            "Reading an Orbax checkpoint needs TensorStore: pip install tensorstore"
+            "Reading Zarr arrays needs TensorStore: pip install tensorstore"
         ) from error
     return tensorstore
 
