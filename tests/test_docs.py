@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "BUILD_NOTES.md", "CHANGELOG.md")]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 
 
 def code_of(page):
