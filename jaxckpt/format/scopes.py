@@ -21,6 +21,7 @@ Path: TypeAlias = tuple[Any, ...]
 """The keys that lead to a node of a stored tree."""
 Between: TypeAlias = Literal["hosts", "rows", "devices"]
 """Each host has one value; or one for each row of `pmap`'s axis; or a shard on each device."""
+_PICKLE = "__own_pickle__"
 
 
 class Copies(NamedTuple):
@@ -42,6 +43,25 @@ class Copies(NamedTuple):
     def resolved(self, first: Any) -> list[Any]:
         """Returns the value of each holder. `first` is the value in the tree."""
         return [first if index is None else self.values[index] for _, index in self.holders]
+
+
+class OwnPickle(NamedTuple):
+    """One host's value of a leaf that only `allow_pickle` can store."""
+
+    description: str
+    data: bytes
+    arrays: list[Any]
+    """Those inside the object, which `data` refers to by number."""
+
+    def encoded(self) -> dict[str, Any]:
+        return {_PICKLE: list(self)}
+
+    @classmethod
+    def decoded(cls, value: Any) -> "OwnPickle | None":
+        """Returns None for any other stored tree."""
+        if type(value) is dict and list(value) == [_PICKLE]:
+            return cls(*value[_PICKLE])
+        return None
 
 
 @dataclasses.dataclass(frozen=True)

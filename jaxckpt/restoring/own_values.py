@@ -5,7 +5,9 @@ matched with the template, so matching needs to know nothing of them.
 """
 
 import dataclasses
+import functools
 import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,16 +19,28 @@ from jaxckpt.cluster import Cluster
 from jaxckpt.devices.replica_placing import Replicas, local_rows
 from jaxckpt.devices.targets import CannotPlace, Target
 from jaxckpt.errors import MismatchError
-from jaxckpt.format.checkpoint import Checkpoint, Reworked
-from jaxckpt.format.scopes import Copies, Path, Scope, name_of, node_at, places_after, replaced
+from jaxckpt.format.checkpoint import Checkpoint, Reworked, TreeInHand
+from jaxckpt.format.scopes import (
+    Copies,
+    OwnPickle,
+    Path,
+    Scope,
+    name_of,
+    node_at,
+    places_after,
+    replaced,
+)
 from jaxckpt.restoring import applied, resizing, targets
 from jaxckpt.restoring.options import LoadOptions, Remedies
+from jaxckpt.restoring.pickles import Pickles
+from jaxckpt.restoring.restore import restore
 from jaxckpt.text import listing, shown
 from jaxckpt.transforms.rename import renamed
+from jaxckpt.tree import pickling
 from jaxckpt.tree.flatten import Branch, Flat, Leaf
 from jaxckpt.tree.patterns import Subtrees, is_within, root_of
 from jaxckpt.tree.per_host import PerHost
-from jaxckpt.tree.stored_types import HostValues
+from jaxckpt.tree.stored_types import HostValues, Opaque
 from jaxckpt.wording import worded
 
 logger = logging.getLogger("jaxckpt")
@@ -75,18 +89,18 @@ class OwnValues:
         """Returns the checkpoint as this host is to see it, and the options to match it with."""
         nodes: dict[Path, Any] = {}
         shared, reset, refused = [], [], []
-        on_resize = self._remedies.on_resize
+        on_resize, objects = self._remedies.on_resize, _OwnObjects(self._checkpoint)
         for number, wanted in enumerate(self._wanted):
             path = wanted.scope.path
             if _is_now_per_host(wanted):
                 nodes[path] = HostValues(resizing.all_values(wanted.scope, wanted.first))
             elif number not in self._misfits:
                 copies = wanted.scope.copies_of(self._cluster.index)
-                nodes[path] = self._own_value(wanted, copies)
+                nodes[path] = objects.stand_in(self._own_value(wanted, copies))
             elif wanted.scope.first_will_do or on_resize == "first":
                 shared += wanted.names
             elif callable(on_resize):
-                nodes[path] = _resized(wanted, on_resize)
+                nodes[path] = _resized(wanted, on_resize, objects)
             elif on_resize == "reset":
                 reset += wanted.names
             elif self._remedies.is_resuming:
@@ -101,6 +115,7 @@ class OwnValues:
                 listing(list(map(shown, shared))),
             )
         own = Reworked(self._checkpoint, replaced(self._checkpoint.tree, nodes))
+        own.own_objects = objects.makers
         return own, dataclasses.replace(self._options, reset=frozenset(reset))
 
     def _fits(self, wanted: _Wanted) -> bool:
@@ -162,6 +177,50 @@ class OwnValues:
         return "differed between hosts or replicas, and the template is placed in another way"
 
 
+def _is_pickled(value: Any) -> bool:
+    """Whether a scope's value is in the checkpoint's pickle, or in one of its own."""
+    if isinstance(value, Opaque):
+        return value.index is not None
+    return OwnPickle.decoded(value) is not None
+
+
+class _OwnObjects:
+    """This host's values of the pickled leaves that differed.
+
+    Nothing is unpickled until matching asks for it, which it does only with `allow_pickle`.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.makers: dict[int, Callable[[], Any]] = {}
+        """For `Checkpoint.own_objects`."""
+        self._checkpoint = checkpoint
+
+    def stand_in(self, value: Any) -> Any:
+        """Returns what goes into the tree for this host's stored value."""
+        own = OwnPickle.decoded(value)
+        if own is None:
+            return value
+        return self._added(own.description, functools.partial(self._loaded, value))
+
+    def resized(self, values: list[Any], on_resize: Callable[[list[Any]], Any]) -> Opaque:
+        """Returns what goes into the tree for the result of the user's function."""
+        return self._added("object", lambda: on_resize([self._loaded(each) for each in values]))
+
+    def _added(self, description: str, make: Callable[[], Any]) -> Opaque:
+        index = -1 - len(self.makers)  # The checkpoint's own objects have the other numbers.
+        self.makers[index] = make
+        return Opaque(description, index)
+
+    def _loaded(self, value: Any) -> Any:
+        if isinstance(value, Opaque) and value.index is not None:
+            return Pickles(self._checkpoint).leaf(value.index)
+        plain = restore(TreeInHand([value], is_keyed=True), None, LoadOptions(arrays="saved"))
+        own = OwnPickle.decoded(plain.state[0])
+        if own is None:
+            return plain.state[0]
+        return pickling.loads(own.data, own.arrays, self._checkpoint.location).objects[0]
+
+
 def _wanted(
     checkpoint: Checkpoint, like: Any, options: LoadOptions, remedies: Remedies
 ) -> list[_Wanted]:
@@ -220,10 +279,13 @@ def _is_now_per_host(wanted: _Wanted) -> bool:
     return has_all_hosts and isinstance(wanted.template, PerHost)
 
 
-def _resized(wanted: _Wanted, on_resize: Any) -> Any:
+def _resized(wanted: _Wanted, on_resize: Any, objects: _OwnObjects) -> Any:
     """For `pmap` state, the function may return one value for all rows, or all the rows."""
     first, target = wanted.first, wanted.target
-    value = resizing.resized(wanted.scope, first, on_resize)
+    saved = resizing.all_values(wanted.scope, first)
+    if any(map(_is_pickled, saved)):
+        return objects.resized(saved, on_resize)
+    value = resizing.resized(saved, on_resize)
     if target is None or not target.copies or not isinstance(value, LazyArray):
         return value
     positions = local_rows(target, first.shape)

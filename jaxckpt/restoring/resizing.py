@@ -19,9 +19,9 @@ from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold
 from jaxckpt.tree.levels import assemble
 
 
-def resized(scope: Scope, first: Any, on_resize: Callable[[list[Any]], Any]) -> Any:
-    """Returns this host's new value as a stored tree. `first` is the one in the checkpoint's."""
-    saved = restore(TreeInHand(all_values(scope, first), is_keyed=True), None, LoadOptions()).state
+def resized(values: list[Any], on_resize: Callable[[list[Any]], Any]) -> Any:
+    """Returns this host's new value as a stored tree. `values` are those that were saved."""
+    saved = restore(TreeInHand(values, is_keyed=True), None, LoadOptions()).state
     return fold(Flat(on_resize(saved)).root, _stored_leaf, _stored_branch)
 
 

@@ -16,6 +16,7 @@ from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.format.checksums import checksums_of
 from jaxckpt.format.chunks import ChunkedArray
 from jaxckpt.format.host_values import Blob, PerHostSlot, UnreadHostValues
+from jaxckpt.format.scopes import Scope, node_at
 from jaxckpt.saving.describe import Description
 from jaxckpt.threads import run_all
 from jaxckpt.tree.counterparts import pair_up
@@ -81,8 +82,8 @@ def changed_in_scopes(
     saved: Checkpoint, description: Description, hosts: int, *, overwrites: bool
 ) -> list[str]:
     """Compares the values that differ between hosts or replicas, by their digests."""
-    old = {scope.name: scope for scope in saved.scopes}
-    new = {scope.name: scope for scope in description.scopes}
+    old = _compared_scopes(saved.scopes, saved.tree)
+    new = _compared_scopes(description.scopes, description.tree)
     changed = [n for n, scope in new.items() if n not in old or old[n].digest != scope.digest]
     for name, scope in old.items():
         # Where a resume could give only the first one's value to all, that is the same state.
@@ -91,6 +92,11 @@ def changed_in_scopes(
         if name not in new and (could_restore or overwrites):
             changed.append(name)
     return changed
+
+
+def _compared_scopes(scopes: Sequence[Scope], tree: Any) -> dict[str, Scope]:
+    """Pickled objects are left out, as an equal object need not give the same bytes."""
+    return {each.name: each for each in scopes if not isinstance(node_at(tree, each.path), Opaque)}
 
 
 def summary_of(description: Description, host: int) -> Any:

@@ -16,9 +16,12 @@ from jaxckpt.arrays.naming import summary
 from jaxckpt.devices import replicas
 from jaxckpt.devices.replicas import Replica
 from jaxckpt.format import values
+from jaxckpt.format.checksums import checksum
 from jaxckpt.format.host_values import PerHostSlot
-from jaxckpt.format.scopes import Between, Path
-from jaxckpt.saving.describe import ArrayLeaf, Description
+from jaxckpt.format.scopes import Between, OwnPickle, Path
+from jaxckpt.saving.describe import ArrayLeaf, Description, in_hand
+from jaxckpt.tree import pickling
+from jaxckpt.tree.constants import is_constant
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, Node, leaves_of, walk
 from jaxckpt.tree.stored_types import SCALAR_TYPES, HostValues, Notes, Opaque, class_of
 
@@ -139,6 +142,8 @@ class Parts:
                     yield self._array_part(node, path)
                 elif self._arrays[node.value].reach != "sharded":  # `checks` has compared those.
                     yield Part(path, node, [Replica(0, summary(node.value))])
+            elif self._is_pickled_state(node):
+                yield self._pickled_part(node, path)
             elif isinstance(node, Leaf) or (
                 (is_object or _is_one_value(node)) and self._is_only_on_this_host(node)
             ):
@@ -154,6 +159,28 @@ class Parts:
         is_object = node.name in self._objects
         return Part(path, node, self._replicas[array], self._arrays[array], is_object)
 
+    def _is_pickled_state(self, node: Node) -> bool:
+        """Functions and classes are the program's, which is the same on every host."""
+        if not isinstance(node.value, Opaque) or node.value.index is None:
+            return False
+        return not is_constant(self._live_leaf(node).value)
+
+    def _live_leaf(self, node: Node) -> Leaf:
+        leaf = self._description.flats[None].node(node.name)
+        assert isinstance(leaf, Leaf)
+        return leaf
+
+    def _pickled_part(self, node: Node, path: Path) -> Part:
+        leaf = self._live_leaf(node)
+        data, inside = pickling.dumps(Flat(None), [leaf])
+        arrays = in_hand(inside).tree
+        if isinstance(leaf.value, set | frozenset):  # Each process has another order of strings.
+            digest = digest_of(ascii(sorted(map(ascii, leaf.value))))
+        else:
+            digest = digest_of(f"{checksum(data)} {replicas.by_host(arrays)}")
+        own = OwnPickle(node.value.description, data, arrays).encoded()
+        return Part(path, Leaf(node.name, own, held=False), [Replica(0, digest)], is_object=True)
+
     def _digest(self, value: Any) -> str:
         # Each host stores its own share of these anyway, or only the template has the value.
         if isinstance(value, PerHostSlot | HostValues | Opaque):
@@ -167,7 +194,7 @@ class Parts:
             value = leaf.value
             if isinstance(value, PerHostSlot | HostValues):
                 return False
-            if isinstance(value, Opaque) and value.index is not None:  # Only host 0 pickles.
+            if isinstance(value, Opaque) and value.index is not None:  # A part of its own.
                 return False
             if isinstance(value, LazyArray):
                 array = self._arrays[value]

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxckpt
 from jaxckpt import ConflictError, HostError, MismatchError, PerHost
@@ -97,6 +98,39 @@ def test_a_difference_that_begins_at_a_later_save_is_found(tmp_path):
 
     on_hosts(2, tmp_path, train)
     assert resume(2, tmp_path, lambda _: {"position": 0}) == [{"position": 3}, {"position": 4}]
+
+
+def test_an_nnx_model_gets_its_hosts_own_random_stream_and_statistics_back(tmp_path):
+    def new_model(seed):
+        rngs = nnx.Rngs(params=0, dropout=seed)
+        layers = [nnx.Linear(3, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs)]
+        return nnx.Sequential(*layers, nnx.Dropout(0.5, rngs=rngs))
+
+    def trained(host):
+        model = new_model(host)
+        model(jnp.full((2, 3), host + 1.0))
+        return model
+
+    save(2, tmp_path, trained)
+    for host, model in enumerate(resume(2, tmp_path, lambda _: new_model(9))):
+        assert_same(jax.tree.leaves(nnx.state(model)), jax.tree.leaves(nnx.state(trained(host))))
+    with pytest.raises(MismatchError, match=r"replica:\n  layers/2/rngs/\S*key .*\nResume"):
+        resume(1, tmp_path, lambda _: new_model(9))
+    [model] = resume(1, tmp_path, lambda _: new_model(0), on_resize="reset")
+    assert_same(jax.tree.leaves(nnx.state(model)), jax.tree.leaves(nnx.state(trained(0))))
+
+
+def test_own_values_that_stay_the_same_for_some_saves_come_back_from_each(tmp_path):
+    def make(host, step):
+        buffer = np.full(3 << 20, host + 10 * (step == 5), "u1")
+        return {"early": np.full(2, host * (step % 2)), "buffer": buffer}
+
+    def train(host, checkpointer):
+        for step in range(1, 6):
+            checkpointer.save(step, make(host, step))
+            assert_same(checkpointer.restore(make(0, 0), step=step).state, make(host, step))
+
+    on_hosts(2, tmp_path, train)
 
 
 def test_all_but_a_resume_and_a_trainers_restore_give_the_first_ones(tmp_path):
@@ -210,6 +244,29 @@ def test_a_converted_copy_resumes_exactly(tmp_path):
     assert resume(2, target.parent, lambda _: 0) == [3, 6]
 
 
+class Sampler:
+    def __init__(self, position):
+        self.position, self.seen = position, np.arange(position * 5000)
+
+
+def test_pickled_objects_that_differ_each_come_back_but_only_with_allow_pickle(tmp_path):
+    def make(host):
+        return {"sampler": Sampler(host + 1), "same": Sampler(2), "act": lambda x: x + host}
+
+    def positions(hosts, **options):
+        states = resume(hosts, tmp_path, lambda _: make(8), allow_pickle=True, **options)
+        assert all(len(s["sampler"].seen) == 5000 * s["sampler"].position for s in states)
+        return [state["sampler"].position for state in states]
+
+    save(2, tmp_path, make, allow_pickle=True)
+    assert positions(2) == [1, 2]
+    with pytest.raises(MismatchError, match=r"replica:\n  sampler .*\nResume"):
+        positions(1)
+    assert positions(1, on_resize=lambda saved: Sampler(sum(s.position for s in saved))) == [3]
+    with pytest.raises(jaxckpt.UnsupportedError, match="allow_pickle=True"):
+        resume(1, tmp_path, make, skip=["same", "act"], on_resize=pytest.fail)
+
+
 def test_damage_to_another_hosts_value_is_found(tmp_path, capsys):
     for step in (1, 2):
         make = lambda host, step=step: {"buffer": np.full(999, host + step)}  # noqa: E731
@@ -238,6 +295,21 @@ def test_past_a_limit_the_first_ones_is_stored_and_resume_acts_as_after_a_resize
         resume(3, tmp_path, make)
     for host, state in enumerate(resume(3, tmp_path, make, on_resize="first")):
         assert_same(state, make(0) | {"position": host})
+
+
+def test_old_steps_are_deleted_although_on_saved_fails(tmp_path):
+    def upload(saved):
+        raise OSError("the upload failed")
+
+    def train(_, checkpointer):
+        for step in range(1, 6):
+            checkpointer.maybe_save(step, {"step": step})
+            checkpointer.wait()
+        with pytest.raises((OSError, HostError), match="the upload failed"):
+            checkpointer.close()
+
+    simulated_job(2, tmp_path, every_steps=1, on_saved=upload, max_failed_saves=9)[1](train)
+    assert jaxckpt.steps(tmp_path) == [4, 5]
 
 
 def test_other_keys_at_the_top_of_the_state_are_still_an_error(tmp_path):

@@ -96,7 +96,9 @@ def test_on_fewer_devices_floats_take_the_first_row_and_the_rest_need_on_resize(
 
 def drifted(values, spec, drift, devices=(2, 2)):
     """An array that JAX takes for replicated, though each device has added `drift(its id)`."""
-    mesh = Mesh(np.array(jax.devices()[: np.prod(devices)]).reshape(devices), ("data", "model"))
+    # As on a TPU, the mesh does not have the devices in the order of their numbers.
+    order = [1, 0, 3, 2][: np.prod(devices)]
+    mesh = Mesh(np.array(jax.devices())[order].reshape(devices), ("data", "model"))
     sharding = NamedSharding(mesh, PartitionSpec(*spec))
     shards = [
         jax.device_put(values[index] + values.dtype.type(drift(device.id)), device)
@@ -132,7 +134,7 @@ def test_replicas_that_have_drifted_apart_each_come_back(tmp_path):
     restored = resumed(saved(tmp_path, state), jit_state(lambda _: 9))
     assert on_each_device(restored) == on_each_device(state)
     assert sum(file.stat().st_size for file in tmp_path.rglob("*.*")) < 1.2 * state["w"].nbytes
-    assert jaxckpt.load(tmp_path)["statistics"][0, 0] == 0
+    assert jaxckpt.load(tmp_path)["statistics"][0, 0] == 1
 
 
 def test_on_another_mesh_a_function_gets_each_replica_whole(tmp_path):
