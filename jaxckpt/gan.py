@@ -100,8 +100,7 @@ class GANState(struct.PyTreeNode):
         Args:
             path_lengths: One for each sample.
             decay: The share of the old value that stays.
-            axis_name: That of `pmap`. Without it each device keeps a different mean, and a
-                checkpoint holds only the first.
+            axis_name: That of `pmap`. Without it each device keeps a mean of its own.
 
         Returns:
             The new state.

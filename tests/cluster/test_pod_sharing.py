@@ -175,6 +175,7 @@ def on_hosts_with_random_states(host, folder):
         assert checkpointer.cost.saves == 2
 
 
+@pytest.mark.ci
 def test_zeros_constants_and_twins_round_trip_and_only_other_values_conflict(tmp_path):
     run_pod(2, on_hosts_with_random_states, tmp_path)
 
