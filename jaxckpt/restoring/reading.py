@@ -10,7 +10,7 @@ import jax
 
 from jaxckpt.arrays import operations
 from jaxckpt.arrays.lazy import LazyArray, Request, read
-from jaxckpt.arrays.streaming import batches
+from jaxckpt.arrays.streaming import request_batches
 from jaxckpt.buffers import MIB
 from jaxckpt.devices.exchange import detour_for
 from jaxckpt.devices.internals import UncommittedPut
@@ -91,10 +91,9 @@ class Loads:
     def read(self) -> None:
         self._read([(each, request) for each in self._staying for request in each.requests])
         passing = [(each, request) for each in self._passing for request in each.requests]
-        sizes, under_way = [request.nbytes for _, request in passing], list[Any]()
-        for wave in batches(
-            passing, sum(sizes) if self._memory is None else self._part_size, sizes
-        ):
+        requests, under_way = [request for _, request in passing], list[Any]()
+        size = sum(each.nbytes for each in requests) if self._memory is None else self._part_size
+        for wave in request_batches(passing, requests, size):
             earlier, under_way = under_way, self._read(wave)
             jax.block_until_ready(earlier)
 
