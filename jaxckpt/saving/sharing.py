@@ -17,6 +17,7 @@ from jaxckpt.wording import worded
 
 _SHORT_LAG_SECS = 1.0
 """Where host 0 can do without the others."""
+_MOST_SAVES_BETWEEN_PROBES = 64
 
 
 class Writers(NamedTuple):
@@ -35,8 +36,9 @@ class _RefusedWrite(StorageError, UnsupportedError):
 class Sharing:
     """Remembers whether all hosts write to the folder.
 
-    A host that has never seen the folder has a disk of its own, which is remembered. Any other
-    trouble is taken for an outage, so the next save probes the folder again.
+    A host that has never seen the folder probably has a disk of its own. But its mount may only be
+    late, so the folder is probed again, ever more rarely, as each probe that fails costs a wait.
+    Any other trouble is taken for an outage, so the next save probes the folder again.
     """
 
     def __init__(self, cluster: Cluster, gather: bool) -> None:
@@ -47,6 +49,8 @@ class Sharing:
         self._is_shared: bool | None = None
         """None if the next save must find out."""
         self._was_ever_shared = False
+        self._saves_since_probe = 0
+        self._saves_between_probes = 1
 
     def writers(self, agreement: Agreement, differences: Differences) -> Writers:
         leaves, shared = agreement.description.arrays, {}
@@ -83,6 +87,7 @@ class Sharing:
             or differences.found
             or any(placement.most_holders > 1 for placement in writers.values())
         )
+        self._age_the_last_probe()
         if (sharded and not self._is_shared) or (others_would_write and self._is_shared is None):
             self._probe(agreement, sharded)
         if not self._is_shared:
@@ -93,6 +98,17 @@ class Sharing:
             if leaf.array in unshared:
                 writers[number] = on_first_holders(writers[number], 1)
         return writers
+
+    def _age_the_last_probe(self) -> None:
+        """It counts saves and not seconds, so that all hosts probe at the same save."""
+        if self._is_shared is not False:
+            return
+        self._saves_since_probe += 1
+        if self._saves_since_probe >= self._saves_between_probes:
+            self._is_shared, self._saves_since_probe = None, 0
+            self._saves_between_probes = min(
+                2 * self._saves_between_probes, _MOST_SAVES_BETWEEN_PROBES
+            )
 
     def _probe(self, agreement: Agreement, sharded: list[str]) -> None:
         """It raises if a host cannot write its shards of the `sharded` arrays."""

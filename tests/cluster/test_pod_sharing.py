@@ -87,8 +87,15 @@ def on_hosts_that_share(host, folder):
     check(Path(folder, "disk of host 0"), 1, [1, 0, 0])
 
     # A worker that sees host 0's files, but whose own go elsewhere, as under an overlay mount.
-    with mock.patch.object(LocalLocation, "write") if host == 1 else contextlib.nullcontext():
-        check(saved(Path(folder, "overlay"), state), 1, [1, 0, 0])
+    with Checkpointer(run := Path(folder, "overlay")) as checkpointer:
+        with mock.patch.object(LocalLocation, "write") if host == 1 else contextlib.nullcontext():
+            checkpointer.save(1, state)
+            checkpointer.wait()
+        check(run, 1, [1, 0, 0])
+        # That is not remembered for ever: once its mount is right, it writes too.
+        checkpointer.save(2, state)
+        checkpointer.wait()
+        check(run, 2, [1 / 3] * 3)
     # Hosts need not be given the same options.
     check(saved(Path(folder, "unlike"), state, host_memory=[None, 1, MIB][host]), 1, [1 / 3] * 3)
 
