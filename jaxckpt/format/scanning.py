@@ -9,19 +9,29 @@ import collections
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from jaxckpt.arrays.dtypes import is_float
-from jaxckpt.buffers import DEVICE_ALIGNMENT, MIB, PAGE, Array, Bytes, address
+from jaxckpt.buffers import DEVICE_ALIGNMENT, MIB, PAGE, Bytes, address
 from jaxckpt.format.checksums import NumberedRuns
 from jaxckpt.health import NonFinite
 
 _PIECE_SIZE = MIB
 _SMALL_RUN = 128 << 10
-_BATCH_SIZE = 512 << 10
+_BATCH_SIZE = 256 << 10
 _is_float = functools.cache(is_float)
+
+_Worst: TypeAlias = Literal["finite", "infinity", "nan"]
+
+
+class _Limit(NamedTuple):
+    """Where the floats of one sign stop being finite, when they are read as integers."""
+
+    integers: np.dtype[Any]
+    first_nonfinite: int
+    first_nan: int
 
 
 def in_pieces(runs: NumberedRuns) -> NumberedRuns:
@@ -42,20 +52,13 @@ def in_pieces(runs: NumberedRuns) -> NumberedRuns:
 
 
 class _Batch:
-    """Copies of small runs of one dtype. A call of NumPy for each would slow the save."""
+    """Small runs of one dtype, to be scanned as one. A call of NumPy for each would be slow."""
 
     def __init__(self) -> None:
-        self.buffer: Bytes = np.empty(_BATCH_SIZE + _SMALL_RUN, np.uint8)
         self.size = 0
-        self.runs: list[tuple[int, int, int, int]] = []
-        """The tensor of each run, its offset in that, and its start and stop in the buffer."""
-        # Unlike NumPy, a memoryview does not give up the GIL for each copy.
-        self._view = self.buffer.data
-
-    def add(self, tensor: int, offset: int, data: Bytes) -> None:
-        start, self.size = self.size, self.size + data.size
-        self._view[start : self.size] = data.data
-        self.runs.append((tensor, offset, start, self.size))
+        self.runs: list[Bytes] = []
+        self.places: list[tuple[int, int]] = []
+        """The tensor of each run, and its offset in that."""
 
 
 class Scan:
@@ -70,43 +73,43 @@ class Scan:
         """Forgets all runs, for a storage that takes the file again from its start."""
         self._tensor, self._offset = -1, 0
         self._batches: dict[np.dtype[Any], _Batch] = collections.defaultdict(_Batch)
-        self._has_nan: dict[tuple[int, int], bool] = {}
+        self._found: dict[tuple[int, int], _Worst] = {}
         """For each tensor and block that is not finite."""
 
     def add(self, tensor: int, data: Bytes) -> None:
         """Takes the next run of the file's bytes, which holds whole values of that tensor."""
+        size, dtype = data.size, self._dtypes[tensor]
         offset = self._offset if tensor == self._tensor else 0
-        self._tensor, self._offset = tensor, offset + data.size
-        dtype = self._dtypes[tensor]
-        if not data.size or not _is_float(dtype):
+        self._tensor, self._offset = tensor, offset + size
+        if not size or not _is_float(dtype):
             return
-        if data.size >= _SMALL_RUN:
+        if size >= _SMALL_RUN:
             self._scan(tensor, offset, data)
             return
         batch = self._batches[dtype]
-        batch.add(tensor, offset, data)
+        batch.runs.append(data)
+        batch.places.append((tensor, offset))
+        batch.size += size
         if batch.size >= _BATCH_SIZE:
-            self._scan_batch(batch, dtype)
+            self._scan_batch(dtype)
 
     def finish(self) -> dict[int, NonFinite]:
         """Returns what was found, by the number of the tensor. Finite tensors are left out."""
-        while self._batches:
-            dtype, batch = self._batches.popitem()
-            self._scan_batch(batch, dtype)
-        found: dict[int, NonFinite] = {}
-        for (tensor, _), has_nan in self._has_nan.items():
-            nan_blocks, infinite_blocks, _ = found.get(tensor, NonFinite(0, 0))
-            if has_nan:
-                found[tensor] = NonFinite(nan_blocks + 1, infinite_blocks)
-            else:
-                found[tensor] = NonFinite(nan_blocks, infinite_blocks + 1)
-        return found
+        for dtype in list(self._batches):
+            self._scan_batch(dtype)
+        counts = collections.Counter((tensor, worst) for (tensor, _), worst in self._found.items())
+        return {
+            tensor: NonFinite(counts[tensor, "nan"], counts[tensor, "infinity"])
+            for tensor, _ in counts
+        }
 
-    def _scan_batch(self, batch: _Batch, dtype: np.dtype[Any]) -> None:
-        if batch.size and not is_finite(batch.buffer[: batch.size], dtype):
-            for tensor, offset, start, stop in batch.runs:
-                self._scan(tensor, offset, batch.buffer[start:stop])
-        batch.size, batch.runs = 0, []
+    def _scan_batch(self, dtype: np.dtype[Any]) -> None:
+        batch = self._batches.pop(dtype)
+        # Unlike `np.concatenate`, this does not give up the GIL for each run.
+        joined = b"".join(cast(list[bytes], batch.runs))
+        if not is_finite(np.frombuffer(joined, np.uint8), dtype):
+            for (tensor, offset), run in zip(batch.places, batch.runs, strict=True):
+                self._scan(tensor, offset, run)
 
     def _scan(self, tensor: int, offset: int, data: Bytes) -> None:
         dtype, block = self._dtypes[tensor], self._blocks[tensor]
@@ -114,30 +117,62 @@ class Scan:
             return
         for number in range(offset // block, -(-(offset + data.size) // block)):
             start = number * block - offset
-            telltales = _telltales(data[max(start, 0) : start + block], dtype)
-            with np.errstate(invalid="ignore"):  # A signalling NaN.
-                if np.isnan(telltales).any():
-                    self._has_nan[tensor, number] = True
-                elif np.isinf(telltales).any():
-                    self._has_nan.setdefault((tensor, number), False)
+            worst = _worst_in(data[max(start, 0) : start + block], dtype)
+            if worst != "finite" and self._found.get((tensor, number)) != "nan":
+                self._found[tensor, number] = worst
 
 
 def is_finite(data: Bytes, dtype: np.dtype[Any]) -> bool:
     """Whether all the floats of that dtype in `data`, which is not empty, are finite."""
-    with np.errstate(invalid="ignore"):
-        return bool(np.isfinite(_telltales(data, dtype)).all())
+    return _worst_in(data, dtype) == "finite"
 
 
-def _telltales(data: Bytes, dtype: np.dtype[Any]) -> Array:
-    """Returns a few of the values, among which is a NaN, or else an infinity, if `data` has one."""
-    if dtype.kind == "c":
-        dtype = np.empty(0, dtype).real.dtype
-    if not dtype.isnative or dtype.itemsize > 8:
-        return data.view(dtype)
-    signed, unsigned = data.view(f"i{dtype.itemsize}"), data.view(f"u{dtype.itemsize}")
-    extremes = np.empty(3, signed.dtype)
-    extremes[:] = signed.max()
-    extremes.view(unsigned.dtype)[1] = unsigned.max()
-    if dtype.itemsize == 1 and dtype.name.endswith("fnuz"):
-        extremes[2] = signed.min()  # Their one NaN has the bits of a negative zero.
-    return extremes.view(dtype)
+def _worst_in(data: Bytes, dtype: np.dtype[Any]) -> _Worst:
+    limits = _limits_of(dtype)
+    if limits is None:
+        return _worst_of_unusual(data, dtype)
+    worst: _Worst = "finite"
+    for integers, first_nonfinite, first_nan in limits:
+        largest = int(np.maximum.reduce(data.view(integers)))
+        if largest >= first_nan:
+            return "nan"
+        if largest >= first_nonfinite:
+            worst = "infinity"
+    return worst
+
+
+def _worst_of_unusual(data: Bytes, dtype: np.dtype[Any]) -> _Worst:
+    if dtype.itemsize == 1:  # One of the `fnuz` floats.
+        return "nan" if data.view(np.int8).min() == -128 else "finite"
+    values = data.view(dtype)
+    with np.errstate(invalid="ignore"):  # A signalling NaN.
+        if np.isfinite(values).all():
+            return "finite"
+        return "nan" if np.isnan(values).any() else "infinity"
+
+
+@functools.cache
+def _limits_of(dtype: np.dtype[Any]) -> list[_Limit] | None:
+    """Returns a limit for each sign that has NaN, or None if integers cannot tell.
+
+    That is so for long doubles, for the other byte order, and for the `fnuz` floats, whose one NaN
+    has the bits of a negative zero.
+    """
+    if dtype.kind == "c" and dtype.isnative:
+        dtype = np.finfo(dtype).dtype
+    if not dtype.isnative or dtype.itemsize > 8 or dtype.name.endswith("fnuz"):
+        return None
+    signed, unsigned = np.dtype(f"i{dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")
+    if dtype.itemsize == 1:  # Some of these have no infinity, no NaN or no sign.
+        candidates = np.arange(256, dtype=unsigned)
+    else:
+        infinities = np.array([np.inf, -np.inf], dtype).view(unsigned)
+        candidates = np.concatenate([infinities, infinities + 1])
+    is_negative = candidates.view(signed) < 0
+    limits = []
+    for integers, bits in (signed, candidates[~is_negative]), (unsigned, candidates[is_negative]):
+        with np.errstate(invalid="ignore"):
+            nonfinite, nans = bits[~np.isfinite(bits.view(dtype))], bits[np.isnan(bits.view(dtype))]
+        if nans.size:
+            limits.append(_Limit(integers, int(nonfinite.min()), int(nans.min())))
+    return limits

@@ -39,7 +39,8 @@ def test_the_scan_agrees_with_numpy_on_every_value_of_a_narrow_float(dtype):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["float32", ">f4", "float64", "longdouble", "complex64", "complex128", "bfloat16"]
+    "dtype",
+    ["float32", ">f4", "float64", "longdouble", "complex64", ">c8", "complex128", "bfloat16"],
 )
 def test_one_value_is_found_at_either_end_of_an_array_of_any_size(tmp_path, dtype):
     state, expected = {}, {}
