@@ -3,18 +3,19 @@
 A loader is a start method, a library and, if it starts before the `Checkpointer` opens, "before".
 """
 
+import argparse
 import concurrent.futures
 import multiprocessing
 import signal
-import sys
 import time
 
-BATCHES = 10_000
+BATCHES = 10_000  # So many that no test can wait for them all.
 
 
 def batch_at(number):
-    time.sleep(0.02)
-    return number
+    """A batch is the time at which it was made."""
+    time.sleep(0.1)
+    return time.monotonic()
 
 
 def produce(queue):
@@ -57,23 +58,38 @@ def batches(method, library):
     return iter(data.mp_prefetch(grain.MultiprocessingOptions(num_workers=1)))
 
 
-def main(folder, *loaders):
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder")
+    parser.add_argument("loaders", nargs="+", type=str.split)
+    parser.add_argument("--last_step_secs", type=float, default=0.3)
+    parser.add_argument("--coordinator_address")
+    parser.add_argument("--num_processes", type=int)
+    parser.add_argument("--process_id", type=int)
+    args = parser.parse_args()
+
+    import jax
+
     import jaxckpt
 
-    words = [loader.split() for loader in loaders]
-    streams = [batches(*each[:2]) for each in words if "before" in each]
-    with jaxckpt.Checkpointer(folder, every_secs=300) as ckpt:
-        streams += [batches(*each) for each in words if "before" not in each]
-        for step, batch in enumerate(zip(*streams, strict=True), 1):
-            if step == 5:
-                print("training", flush=True)
-            # The only state that can be saved is one that needs batches from after the signal.
-            if ckpt.preempted():
-                break
-        for _ in range(20):
-            step, batch = step + 1, [next(stream) for stream in streams]
-        ckpt.maybe_save(step, {"batches": [int(each) for each in batch]})
+    if args.coordinator_address:
+        place = (args.coordinator_address, args.num_processes, args.process_id)
+        jax.distributed.initialize(*place, cluster_detection_method="deactivate")
+    streams = [batches(*each[:2]) for each in args.loaders if "before" in each]
+    with jaxckpt.Checkpointer(args.folder) as ckpt:
+        streams += [batches(*each) for each in args.loaders if "before" not in each]
+        for stream in streams:
+            next(stream)
+        print("training", flush=True)
+        while not ckpt.preempted():
+            time.sleep(0.02)
+        # Only workers that outlive the signal lead to a save: prefetched batches will not do.
+        fresh_after = time.monotonic() + args.last_step_secs
+        for stream in streams:
+            while float(next(stream)) < fresh_after:
+                pass
+        ckpt.maybe_save(1, {"streams": len(streams)})
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

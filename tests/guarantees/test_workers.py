@@ -13,9 +13,11 @@ from tests.runner import jobs
 
 pytestmark = pytest.mark.slow
 
+LOADER_JOB = "tests.guarantees.loader_job"
 METHODS = ("fork", "spawn", "forkserver")
-POOLS = [f"{method} {library}" for method in METHODS for library in ("pool", "executor")]
-PROCESSES = [f"{method} process" for method in METHODS]
+LIBRARIES = ("pool", "executor", "process")
+STANDARD = [f"{method} {library}" for method in METHODS for library in LIBRARIES]
+GRAIN = "spawn grain"
 TORCH = [f"{method} torch" for method in METHODS]
 
 
@@ -51,24 +53,38 @@ def run_scene(scene, folder, status=0):
 @pytest.mark.parametrize(
     ("loaders", "number"),
     [
-        pytest.param([*POOLS, *PROCESSES, "spawn grain"], signal.SIGTERM, id="inside"),
-        pytest.param(before([*POOLS, *PROCESSES]), signal.SIGHUP, id="before"),
+        pytest.param([*STANDARD, *before(STANDARD)], signal.SIGTERM, id="standard"),
+        pytest.param([GRAIN], signal.SIGTERM, id="grain"),
         pytest.param([*TORCH, *before(TORCH)], signal.SIGTERM, id="torch", marks=pytest.mark.ci),
-        pytest.param([*TORCH, "spawn grain"], signal.SIGHUP, id="hangup", marks=pytest.mark.ci),
+        pytest.param(
+            [*STANDARD, "fork torch", GRAIN], signal.SIGHUP, id="hangup", marks=pytest.mark.ci
+        ),
     ],
 )
 def test_a_signal_to_every_process_of_a_job_with_workers_saves(tmp_path, loaders, number):
-    with jobs.Job("tests.guarantees.loader_job", [tmp_path, *loaders]) as job:
+    with jobs.Job(LOADER_JOB, [tmp_path, *loaders]) as job:
         job.wait_for("training")
         os.killpg(job.process.pid, number)
         finish_without_orphans(job, 143)
-    [step] = jaxckpt.steps(tmp_path)
-    assert jaxckpt.load(tmp_path) == {"batches": [step - 1] * len(loaders)}
+    assert jaxckpt.load(tmp_path) == {"streams": len(loaders)}
+
+
+@pytest.mark.ci
+def test_a_pods_workers_feed_a_long_last_step(tmp_path):
+    loaders = [*STANDARD, "fork pool before", "fork executor before", GRAIN]
+    with jobs.start_pod(LOADER_JOB, [tmp_path, *loaders, "--last_step_secs=12"]) as hosts:
+        for job in hosts:
+            job.wait_for("training")
+        for job in hosts:
+            os.killpg(job.process.pid, signal.SIGTERM)
+        for job in hosts:
+            finish_without_orphans(job, 143)
+    assert jaxckpt.load(tmp_path) == {"streams": len(loaders)}
 
 
 @pytest.mark.ci
 def test_workers_that_got_no_signal_do_not_hold_up_the_exit(tmp_path):
-    with jobs.Job("tests.guarantees.loader_job", [tmp_path, "fork process"]) as job:
+    with jobs.Job(LOADER_JOB, [tmp_path, "fork process"]) as job:
         job.wait_for("training")
         job.process.terminate()
         finish_without_orphans(job, 143)
