@@ -96,6 +96,15 @@ def test_starting_and_nested_workers_survive_and_one_that_trains_saves(tmp_path)
     assert jaxckpt.steps(tmp_path / "run") == [1]
 
 
+def test_a_programs_own_wandb_log_does_not_cost_the_save(tmp_path, monkeypatch):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    run_scene("beside_wandb", tmp_path, status=143)
+    assert jaxckpt.steps(tmp_path / "run") == [20]
+
+
 def test_workers_and_their_programs_keep_their_signals(tmp_path):
     run_scene("no_harm", tmp_path)
 

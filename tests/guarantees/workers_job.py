@@ -172,6 +172,22 @@ def own_handler(folder):
     ckpt.maybe_save(2, {"w": 2})
 
 
+def beside_wandb(folder):
+    """The only state that can be saved comes after `wandb.log` has met its dead helper."""
+    import psutil
+    import wandb
+
+    wandb.init(mode="offline", dir=os.path.dirname(folder))
+    helpers = psutil.Process().children(recursive=True)
+    with jaxckpt.Checkpointer(folder) as ckpt:
+        for process in (*helpers, psutil.Process()):  # The helper has a session of its own.
+            process.terminate()
+        psutil.wait_procs(helpers)
+        for step in range(20):
+            wandb.log({"loss": step})
+        ckpt.maybe_save(20, {"w": 1})
+
+
 def train(pipe, folder):
     with jaxckpt.Checkpointer(folder, every_secs=300) as ckpt:
         pipe.send("training")

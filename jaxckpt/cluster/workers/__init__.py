@@ -9,6 +9,7 @@ Slurm and systemd signal every process, but the loop needs its next batch to rea
 
 `parent` sees each worker start, and decides when its shield is raised. `launch` gets the shield
 into the new process, `shield` runs there, and `handle` is the parent's view of it.
+`wandb_helper` deals with the one common process of a job that can have no shield.
 """
 
 from jaxckpt.cluster.workers.parent import end_all, note_signal, release, shield_from

@@ -72,7 +72,14 @@ class Worker:
 
     def kill_if_stuck(self, secs: float) -> None:
         """Kills a worker that fails to lower its shield: native code runs no Python handler."""
-        if not wait_until(lambda: not self.is_lowering, secs):
+
+        def has_lowered() -> bool:
+            # Python handles a signal that comes just before a blocking call only after that call.
+            if self.is_lowering:
+                self.send(DOORBELL)
+            return not self.is_lowering
+
+        if not wait_until(has_lowered, secs):
             self.send(signal.SIGKILL)
 
 

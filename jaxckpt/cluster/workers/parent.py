@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Set
 from multiprocessing import popen_fork
 from typing import Any
 
+from jaxckpt.cluster.workers import wandb_helper
 from jaxckpt.cluster.workers.handle import Worker, wait_until
 from jaxckpt.cluster.workers.launch import launch
 from jaxckpt.cluster.workers.shield import Kind, Shield, kind_of
@@ -65,6 +66,7 @@ def note_signal() -> None:
     """This process has had one of the signals. Takes no lock, so a handler can call it."""
     if not _family.has_had_signal:
         _family.has_had_signal = True
+        wandb_helper.drop_undeliverable_records()
         # There is no `release` if the program's own handler ends it.
         _before_exit(_lower_shields_that_hold_up_exit)
 
