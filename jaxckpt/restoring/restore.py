@@ -13,6 +13,7 @@ from jaxckpt.gc_pause import collection_paused
 from jaxckpt.restoring import in_place
 from jaxckpt.restoring.advice import FOR_THE_RUNNER, advice_for
 from jaxckpt.restoring.equinox_order import named_in_order
+from jaxckpt.restoring.foreign_names import with_template_names
 from jaxckpt.restoring.host_statics import own_provenance
 from jaxckpt.restoring.lineage import Outline
 from jaxckpt.restoring.matching import Matcher
@@ -152,6 +153,7 @@ class Restore:
             like = self._matcher.pickles.template(root)
         if like is not None:
             tree = named_in_order(self._checkpoint, tree, like, options)
+            tree = with_template_names(self._checkpoint, tree, like)
             return self._matcher.whole(like, tree, root)
         if root and root in self._matcher.skip:
             raise MismatchError(f"skip leaves nothing of only={root!r}.")

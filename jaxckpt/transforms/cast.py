@@ -12,7 +12,7 @@ from jaxckpt.arrays.boxes import Box
 from jaxckpt.arrays.dtypes import in_native_order, is_float, is_real_float
 from jaxckpt.arrays.joining import Joining
 from jaxckpt.arrays.lazy import Arrivals, LazyArray, Request, read
-from jaxckpt.arrays.streaming import BATCH_SIZE, batches, in_parts
+from jaxckpt.arrays.streaming import BATCH_SIZE, in_parts, request_batches
 from jaxckpt.buffers import Array
 from jaxckpt.errors import MismatchError
 from jaxckpt.text import shown
@@ -37,7 +37,7 @@ class _CastArray(LazyArray):
         parts_of = [in_parts(Request(array.inner, box), size) for array, box in requests]
         owners = [(number, part) for number, parts in enumerate(parts_of) for part in parts]
         joining = Joining(requests, (number for number, _ in owners))
-        for batch in batches(owners, size, [part.nbytes for _, part in owners]):
+        for batch in request_batches(owners, [part for _, part in owners], size):
             with contextlib.closing(
                 read([part for _, part in batch], memory and memory // 2)
             ) as arriving:
