@@ -36,6 +36,8 @@ class Layout(NamedTuple):
     split: Callable[[bytes], Iterable[bytes]]
     #: If given, each part begins with it, and each start or cut begins a new part.
     header: Callable[[], bytes] | None = None
+    #: With a header: the lowest number that a new part may have, given the names in the folder.
+    lowest_new_part: Callable[[list[str]], int] = lambda names: 0
 
 
 def find_parts(folder: Location, layout: Layout) -> dict[int, Location]:
@@ -109,7 +111,8 @@ class Journal:
                 self._set_aside(b"".join(self._cut_unwritten), self._place(last))
                 self._cut_unwritten.clear()
             if self._layout.header:
-                last, content = last + bool(parts), self._layout.header()
+                lowest = self._layout.lowest_new_part([e.name for e in self._folder.entries()])
+                last, content = max(last + 1 if parts else 0, lowest), self._layout.header()
                 self._place(last).publish_bytes(content, replace=True)
             self._part, self._uploaded = last, b"" if self._folder.local_path else content
         return self._part

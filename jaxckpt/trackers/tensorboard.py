@@ -4,6 +4,7 @@ The messages and checksums are tensorboardX's. Its writer is not used: that reac
 storage, and its `flush` does not wait for what is in its queue.
 """
 
+import re
 import struct
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,6 +20,7 @@ from jaxckpt.trackers.values import as_step, flatten, refuse_others, settings, t
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
 _HEAD = _LENGTH.size + _CHECKSUM.size
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.([0-9]{1,10})")
 
 
 class TensorBoardTracker(BaseTracker):
@@ -50,6 +52,7 @@ class TensorBoardTracker(BaseTracker):
             cut_name="events.cut-{}".format,  # TensorBoard reads only names with "tfevents".
             split=self._split,
             header=lambda: self._record(file_version="brain.Event:2"),
+            lowest_new_part=_number_after_all,
         )
         self._journal = Journal(self._folder, layout)
         self._already_there: set[tuple[int, str]] = set()
@@ -74,7 +77,8 @@ class TensorBoardTracker(BaseTracker):
 
         # This makes a TensorBoard that is running forget what it has already read of those steps.
         start = self._record(step=step + 1 if step else 0, session_log={"status": "START"})
-        self._journal.cut(keep, then=[start])
+        # TensorBoard takes a run's first such event for its beginning, and other writers send none.
+        self._journal.cut(keep, then=[start, start] if step else [start])
 
     def log(self, log: Mapping[Any, Any], **kwargs: Any) -> None:
         values = flatten(log)
@@ -135,3 +139,13 @@ class TensorBoardTracker(BaseTracker):
                 return
             yield content[start:end]
             start = end
+
+
+def _number_after_all(names: list[str]) -> int:
+    """Returns a number that makes our file sort after the others, which are named by their time.
+
+    Of two points for one step, TensorBoard shows the one in the later file, and once it has read a
+    file, it never looks at one whose name comes before.
+    """
+    found = (_EVENT_FILE.match(name) for name in names)
+    return max((int(each[1].ljust(10, "0")) + 1 for each in found if each), default=0)

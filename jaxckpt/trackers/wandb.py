@@ -15,7 +15,7 @@ from typing import Any
 
 from jaxckpt.errors import NotFoundError
 from jaxckpt.redaction import redact
-from jaxckpt.storage import Path
+from jaxckpt.storage import Location, Path
 from jaxckpt.text import decoded
 from jaxckpt.trackers.base import BaseTracker
 from jaxckpt.trackers.console import print_values
@@ -65,13 +65,21 @@ class WandbTracker(BaseTracker):
         self._run: Any = None
         self._options: dict[str, Any] = {}
         self._resumes = False
+        self._new_branch: str | None = None
+        """The `fork_from` or `resume_from` with which this job started its run."""
+        self._id_file = self._folder / "wandb-run-id.txt"
+        self._branch_file = self._folder / "wandb-branch.txt"
         self._has_step_axis = False
         self._at_risk: collections.deque[tuple[float, dict[str, Any]]] = collections.deque()
         self._at_risk_file = self._folder / "wandb-recent.json"
         self._flushed = True
 
     def init(self, /, **config: Any) -> None:
-        """Calls `wandb.init`. Arguments that it does not know are added to its `config`."""
+        """Calls `wandb.init`. Arguments that it does not know are added to its `config`.
+
+        `fork_from` and `resume_from` apply once. A job that is started again with the same one
+        joins the run that the first job made.
+        """
         known = inspect.signature(self.wandb.init).parameters
         options = {key: value for key, value in config.items() if key in known}
         others = {key: value for key, value in config.items() if key not in known}
@@ -80,7 +88,13 @@ class WandbTracker(BaseTracker):
             given = require("wandb.sdk.wandb_helper", "wandb").parse_config(given)
         options["config"] = without_secrets(dict(given.items()) | others)
         self._options = options
-        if self._resumes:
+        options, branch = _split_off_branch(self.wandb, options)
+        branch_text = " ".join(f"{name}={moment}" for name, moment in branch.items())
+        self._new_branch = None
+        if branch and branch_text != _text_in(self._branch_file):
+            self._new_branch = branch_text
+            options |= branch
+        elif branch or self._resumes:
             chosen = options.get("id") or os.environ.get("WANDB_RUN_ID")
             run_id = chosen or self._stored_id(secrets.token_hex(6))
             options = {"resume": "allow"} | options | {"id": run_id}
@@ -88,14 +102,18 @@ class WandbTracker(BaseTracker):
             self._run = self.wandb.init(**options)
         self._has_step_axis = False
         self._is_helper_dead = False
-        if self._resumes:
+        if self._resumes and self._new_branch:
+            self._record_branch(self._new_branch)
+        elif self._resumes:
             self._send_again()
 
     def resume(self, step: int) -> None:
         super().resume(step)
         late = self._run is not None and not self._resumes
         self._resumes = True
-        if late and self._stored_id(self._run.id) != self._run.id:
+        if late and self._new_branch:
+            self._record_branch(self._new_branch)
+        elif late and self._stored_id(self._run.id) != self._run.id:
             self._run.finish()
             self.init(**self._options)
 
@@ -200,12 +218,43 @@ class WandbTracker(BaseTracker):
 
     def _stored_id(self, new_id: str) -> str:
         """The id that an earlier start stored. If there is none, `new_id` is stored."""
-        file = self._folder / "wandb-run-id.txt"
-        with contextlib.suppress(NotFoundError):
-            if stored := decoded(file.read_bytes()).strip():
-                return stored
-        file.publish_bytes(f"{new_id}\n".encode(), replace=True)
+        if stored := _text_in(self._id_file):
+            return stored
+        self._id_file.publish_bytes(f"{new_id}\n".encode(), replace=True)
         return new_id
+
+    def _record_branch(self, branch: str) -> None:
+        """Makes later jobs join the run that has just been forked or rewound."""
+        self._at_risk_file.delete()  # Those points belong to the history that was left.
+        self._id_file.publish_bytes(f"{self._run.id}\n".encode(), replace=True)
+        self._branch_file.publish_bytes(f"{branch}\n".encode(), replace=True)
+
+
+def _text_in(file: Location) -> str:
+    try:
+        return decoded(file.read_bytes()).strip()
+    except NotFoundError:
+        return ""
+
+
+def _split_off_branch(wandb: Any, options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Takes `fork_from` and `resume_from` out of the arguments, the settings and the environment.
+
+    W&B refuses `resume` beside either, wherever it was given. Returns the other options, and these.
+    """
+    options, branch = dict(options), {}
+    if isinstance(options.get("settings"), dict):
+        options["settings"] = wandb.Settings(**options["settings"])
+    for name in ("fork_from", "resume_from"):
+        if moment := os.environ.get(f"WANDB_{name.upper()}"):
+            setattr(wandb.setup().settings, name, None)
+            branch[name] = moment
+        if point := getattr(options.get("settings"), name, None):
+            options["settings"] = options["settings"].model_copy(update={name: None})
+            branch[name] = f"{point.run}?{point.metric}={point.value}"
+        if moment := options.pop(name, None):
+            branch[name] = moment
+    return options, branch
 
 
 @contextlib.contextmanager

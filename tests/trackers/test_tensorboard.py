@@ -57,6 +57,28 @@ def test_a_resume_leaves_one_curve_also_in_a_tensorboard_that_is_running(
     assert tensorboard_curve(running.Reload(), "attempt") == expected
 
 
+@pytest.mark.parametrize("place", [str, like_a_bucket])
+def test_our_points_follow_another_writers(tmp_path, place):
+    writers = pytest.importorskip("tensorboardX")
+    with writers.SummaryWriter(str(tmp_path)) as theirs:
+        for step in (1, 2, 3, 4):
+            theirs.add_scalar("attempt", 0, step)
+    (file,) = tmp_path.iterdir()
+    before, running = file.read_bytes(), tensorboard_run(tmp_path)
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+    for attempt, resumed in [(1, 2), (2, 3)]:
+        tracker = TensorBoardTracker(place(tmp_path))
+        tracker.resume(resumed)
+        log_steps(tracker, range(resumed + 1, 6), attempt)
+        served = EventAccumulator(str(tmp_path), {"tensors": 0}).Reload().Tensors("attempt")
+        assert [each.step for each in served] == [1, 2, 3, 4, 5]
+    expected = [(1, 0), (2, 0), (3, 1), (4, 2), (5, 2)]
+    assert tensorboard_curve(tensorboard_run(tmp_path), "attempt") == expected
+    assert tensorboard_curve(running.Reload(), "attempt") == expected
+    assert file.read_bytes() == before
+
+
 @pytest.mark.parametrize("tail", [lambda data: data[:-5], lambda data: data[:-44] + bytes(60)])
 def test_a_record_cut_by_a_crash_does_not_hide_later_ones(tmp_path, tail):
     log_steps(TensorBoardTracker(tmp_path), [1, 2, 3], attempt=0)

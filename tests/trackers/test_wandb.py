@@ -49,6 +49,28 @@ def test_a_resume_that_comes_after_init_still_joins_the_earlier_run(tmp_path, wa
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("given_in", ["argument", "settings", "environment"])
+def test_a_fork_is_made_once_and_later_jobs_join_it(tmp_path, monkeypatch, wandb, given_in):
+    (tmp_path / "wandb-run-id.txt").write_text("parent")
+    fork = {"fork_from": "parent?_step=5"}
+    options = {"argument": fork, "settings": {"settings": fork}, "environment": {}}[given_in]
+    if given_in == "environment":
+        monkeypatch.setenv("WANDB_FORK_FROM", fork["fork_from"])
+    runs = []
+    for resumes_first in (given_in != "settings", True, False):
+        with WandbTracker(tmp_path) as tracker:
+            if resumes_first:
+                tracker.resume(5)
+            tracker.init(project="p", **options)
+            if not resumes_first:
+                tracker.resume(5)
+            runs.append((wandb.run.id, wandb.run.settings.fork_from))
+    (run_id, moment), *later = runs
+    assert run_id != "parent" and (moment.run, moment.value) == ("parent", 5)
+    assert later == [(run_id, None)] * 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [str, like_a_bucket])
 def test_a_state_is_uploaded_under_its_name(tmp_path, place, wandb):
     name = "models/latest[1].pth"
