@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> Report:
         for each in steps:
             each["best"] = [each["step"]] == ranked[:1]
     listed = {each["step"] for each in steps}
-    others = [step for step in listing.step_entries(folder) if step not in listed]
+    others = leftovers.unlisted_steps(folder, listed)
     without_manifest = leftovers.steps_without_manifest(folder, others)
     unfinished = sorted(set(others) - set(without_manifest))
     lines = [*ls_runs.table_of(runs), *[""] * bool(choices)] if runs else []

@@ -6,9 +6,9 @@ writer looks for that notice and for its files after its commit. One of them see
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
-from jaxckpt import text
+from jaxckpt import interop, text
 from jaxckpt.errors import (
     ConflictError,
     CorruptError,
@@ -82,6 +82,14 @@ def steps_without_manifest(run: Location, steps: Iterable[int]) -> list[int]:
     steps = list(steps)
     states = run_all(look, steps, run.requests_at_once)
     return [step for step, state in zip(steps, states, strict=True) if state]
+
+
+def unlisted_steps(run: Location, listed: Container[int | None]) -> list[int]:
+    """Returns our other step folders. AXLearn and Orbax can name theirs as we do."""
+    steps = [step for step in listing.step_entries(run) if step not in listed]
+    folders = [listing.step_location(run, step) for step in steps]
+    are_foreign = run_all(interop.is_laid_out_as_one, folders, run.requests_at_once)
+    return [step for step, is_foreign in zip(steps, are_foreign, strict=True) if not is_foreign]
 
 
 def describe_missing_manifests(steps: list[int]) -> str:
