@@ -30,8 +30,8 @@ def saved(tmp_path, monkeypatch):
         (
             "--skip tiny --dtype f16",
             {"skip": "tiny", "dtype": "f16"},
-            "with --skip",
-            "with the option skip",
+            "a wider range",
+            "a wider range",
         ),
     ],
 )
