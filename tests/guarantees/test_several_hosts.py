@@ -207,8 +207,8 @@ def test_no_host_sends_requests_one_after_another_for_each_host(server, bucket, 
             ).wait()
 
     proxy.fault = wait_for_all
-    assert len(jaxckpt.load(run)) == hosts
     with Checkpointer(run, keep=Keep(last=1)) as ckpt:
+        assert len(ckpt.restore().state) == hosts
         ckpt.save(2, state_of(2))
     assert len(barriers) == 6 and not any(each.broken for each in barriers.values())
     assert {key.split("/")[1] for key in server.contents(bucket[5:])} == {"step_00000002"}
