@@ -34,5 +34,5 @@ BY_NAME = {"cpu": CPU, "gpu": GPU, "cuda": GPU, "rocm": GPU, "tpu": TPU}
 
 
 def platform_of(device: Any) -> Platform:
-    """An unknown kind of device is treated like a TPU, whose way needs only JAX's plainest calls."""
+    """An unknown device is treated like a TPU, whose way needs only JAX's plainest calls."""
     return BY_NAME.get(device.platform, TPU)

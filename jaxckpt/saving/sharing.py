@@ -137,5 +137,5 @@ class Sharing:
         else:
             error = UnsupportedError(f"{message} {advice}")
         # Every host raises this from the same answer, so they are still in step.
-        error.known_to_all_hosts = True  # type: ignore[attr-defined]
+        error.known_to_all_hosts = True  # type: ignore[union-attr]
         return error
