@@ -359,7 +359,10 @@ class Saves:
         with self._watchdog.watching():
             pending.finish(announce)
         self.newest = self.last_saved_or_resumed = step
-        self._tolerance.note_success()
+        # The step may be there although its save failed, as when `on_saved` raised. Finding it
+        # again does not make up for that.
+        if pending.size is not None:
+            self._tolerance.note_success()
 
     def _note_failure(self, step: int, error: BaseException) -> None:
         if not self._tolerance.note_failure(step, error):
