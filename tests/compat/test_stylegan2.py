@@ -130,9 +130,9 @@ def test_keep_goes_by_step_and_a_step_can_be_saved_again(tmp_path):
 
 def test_a_damaged_newest_step_falls_back_and_the_run_goes_on(tmp_path):
     for step in (2, 4):
-        save(tmp_path, step)
+        save(tmp_path, step, value=step)
     flip_a_bit(step_folder(tmp_path, 4))
-    assert latest(tmp_path) == (2, 0)
+    assert latest(tmp_path) == (2, 2)
     save(tmp_path, 3, value=1)
     assert latest(tmp_path) == (3, 1)
 
