@@ -164,10 +164,11 @@ def refuse_other_tools_run(run: Location) -> None:
     steps = interop.find_steps(run)
     _refuse_unreadable(run, steps)
     others = [steps[max(steps)]] if steps else interop.find_any(run, with_copies=False)
-    if not others and interop.is_checkpoint(run):
-        others = [run]
+    step = max(steps, default=0)
+    if not others and (itself := interop.open_checkpoint(run)):
+        with itself:
+            others, step = [itself.location], itself.step or 0
     if others:
-        step = max(steps, default=0)
         is_taken = bool(listing.step_location(run, step).entries())
         folder = run.parent / f"{run.name}-jaxckpt" if is_taken else run
         where = f" in {folder}" if is_taken else ""

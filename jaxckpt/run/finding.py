@@ -209,7 +209,12 @@ def _open_single(location: Location, allow_pickle: bool) -> Checkpoint:
         if checkpoint is None and _starts_like_ours(location):
             raise CorruptError(f"{location} is damaged: it is cut short, or its start is changed.")
     elif (location / names.MANIFEST).size() is not None:
-        checkpoint = NativeCheckpoint(location, read_manifest(location))
+        try:
+            checkpoint = NativeCheckpoint(location, read_manifest(location))
+        except CorruptError:
+            if not interop.is_laid_out_as_one(location):  # Levanter has a file of that name too.
+                raise
+            checkpoint = None
     else:
         checkpoint = None
     checkpoint = checkpoint or interop.open_checkpoint(location, allow_pickle=allow_pickle)
