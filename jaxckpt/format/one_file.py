@@ -114,7 +114,8 @@ def _first_pass(file: FilledFile, progress: Progress) -> WrittenFile:
             progress(run.size)
         return found, scan.finish()
 
-    checksums, nonfinite = [], {}
+    checksums: list[list[str]] = []
+    nonfinite: dict[int, NonFinite] = {}
     for share_checksums, share_nonfinite in run_all(of_share, range(threads)):
         checksums += share_checksums
         nonfinite |= share_nonfinite
