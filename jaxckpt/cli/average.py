@@ -5,6 +5,7 @@ import argparse
 from jaxckpt.cli import export, sources
 from jaxckpt.cli.terminal import Report, UsageError, progress
 from jaxckpt.format.checkpoint import Reworked
+from jaxckpt.run import listing
 from jaxckpt.run.choosing import Step
 from jaxckpt.run.health import check_not_diverged
 from jaxckpt.storage import Location
@@ -46,6 +47,10 @@ def _inputs(args: argparse.Namespace) -> list[tuple[Location, Step]]:
     choices = sources.all_in(paths[0])
     check_not_diverged(paths[0], choices[-1])
     steps = [choice.step for choice in choices if choice.step is not None]
+    if choices[-1].kind == "step":
+        # The folder may still have the steps of a model that this one did not resume from.
+        boundary = listing.other_model_until(listing.sound_manifests(paths[0], steps))
+        steps = [step for step in steps if step > boundary]
     if len(steps) < (args.last or 2):
         held = counted(len(steps), "step") if steps else "one checkpoint"
         raise UsageError(

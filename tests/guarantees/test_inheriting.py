@@ -162,6 +162,8 @@ def test_a_loop_that_starts_over_is_another_model_with_a_best_step_of_its_own(tm
     assert [each["best"] for each in cli_json("ls", tmp_path)["steps"]] == [0, 0, 1, 0]
     assert jaxckpt.steps(tmp_path) == [1, 2, 5, 15]
     assert jaxckpt.info(tmp_path, step="best").step == 5
+    cli("average", tmp_path, "--only=w", "-o", tmp_path / "mean")
+    assert jaxckpt.load(tmp_path / "mean")[0] == 10
     cli("prune", tmp_path, "--keep_last=1", "--yes")
     assert jaxckpt.steps(tmp_path) == [1, 5, 15]
 
