@@ -16,6 +16,7 @@ from jaxckpt import Checkpointer, Keep, cli
 from jaxckpt.buffers import MIB
 from jaxckpt.saving import plan, staging, steadiness
 from jaxckpt.storage import buckets
+from jaxckpt.storage.gfile import GfileLocation
 from tests.cluster.pod import run_pod
 from tests.cluster.test_pod_state import assert_holds, shard
 from tests.guarantees import disk
@@ -53,7 +54,9 @@ def train(run, steps, state_of=state_of, **options):
 def assert_sound(run, *steps):
     for step in steps:
         assert_same(jaxckpt.load(run, step=step), state_of(step))
-        assert cli.main(["verify", str(run), f"--step={step}"]) == 0  # It takes no other copy.
+        # Unlike a load, this takes no other copy.
+        storage = "gfile" if isinstance(run, GfileLocation) else "auto"
+        assert cli.main(["verify", str(run), f"--step={step}", f"--storage={storage}"]) == 0
 
 
 def frozen_file(run, step):
