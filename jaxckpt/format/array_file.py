@@ -15,11 +15,11 @@ import numpy as np
 
 from jaxckpt.arrays.boxes import Box
 from jaxckpt.arrays.lazy import Request
-from jaxckpt.arrays.streaming import BATCH_SIZE, Content, Progress, bytes_in_order, unwatched
+from jaxckpt.arrays.streaming import Content, Progress, bytes_in_order
 from jaxckpt.buffers import DEVICE_ALIGNMENT, PAGE, Bytes, allocate
 from jaxckpt.errors import CorruptError
-from jaxckpt.format.checksums import LARGEST_BLOCK, checksum, checksums_in, hashed
-from jaxckpt.format.scanning import Scan, in_pieces
+from jaxckpt.format.checksums import LARGEST_BLOCK, ChunkChecksums, checksum, checksums_in
+from jaxckpt.format.scanning import Scan, pieces_of
 from jaxckpt.storage import Location
 
 LARGEST_HEADER = 100_000_000
@@ -126,28 +126,43 @@ class FilledFile(NamedTuple):
         unread = (each for each in self.contents if isinstance(each, Request))
         return all(array.view(box) is not None for array, box in unread)
 
-    def data(
-        self,
-        checksums: list[list[str]] | None = None,
-        progress: Progress = unwatched,
-        batch_size: int = BATCH_SIZE,
-        scan: Scan | None = None,
-    ) -> Generator[Bytes, None, None]:
-        """Yields all that follows the header, and meanwhile fills `checksums` and `scan`."""
-        runs = bytes_in_order(self.contents, batch_size)
-        if scan:
-            scan.restart()
-            runs = in_pieces(runs)
-        if checksums is not None:
-            checksums.clear()
-            chunks = [(tensor.size, tensor.block) for tensor in self.layout.tensors]
-            runs = hashed(runs, chunks, checksums)
-        with contextlib.closing(runs):
-            for number, run in runs:
-                if scan:
-                    scan.add(number, run)
+    def data(self, progress: Progress) -> Generator[Bytes, None, None]:
+        """Yields all that follows the header."""
+        with contextlib.closing(bytes_in_order(self.contents)) as runs:
+            for _, run in runs:
                 progress(run.size)
                 yield run
+
+    def checked_data(
+        self,
+        checksums: list[list[str]],
+        scan: Scan | None,
+        progress: Progress,
+        batch_size: int,
+        *,
+        in_long_runs: bool = False,
+    ) -> Generator[Bytes, None, None]:
+        """Yields all that follows the header, and meanwhile fills `checksums` and `scan`.
+
+        A piece is yielded while it is still in the cache, unless the taker needs long runs.
+        """
+        checksums.clear()
+        hasher = ChunkChecksums(
+            [(each.size, each.block) for each in self.layout.tensors], checksums
+        )
+        if scan:
+            scan.restart()
+        with contextlib.closing(bytes_in_order(self.contents, batch_size)) as runs:
+            for number, run in runs:
+                progress(run.size)
+                for piece in pieces_of(run):
+                    hasher.add(number, piece)
+                    if scan:
+                        scan.add(number, piece)
+                    if not in_long_runs:
+                        yield piece
+                if in_long_runs:
+                    yield run
 
 
 class FileChunks(contextlib.ExitStack):

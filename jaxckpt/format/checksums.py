@@ -65,25 +65,37 @@ class _BlockChecksums:
                 self._filled = 0
 
 
-def hashed(
-    runs: NumberedRuns, chunks: Sequence[tuple[int, int]], found: list[list[str]]
-) -> NumberedRuns:
-    """Passes the runs on, and adds each chunk's checksums to `found`.
+class ChunkChecksums:
+    """Hashes chunks whose bytes come in order, and adds each chunk's checksums to `found`.
 
     `chunks` has the size of each chunk, and that of its blocks.
     """
-    hasher = _BlockChecksums(LARGEST_BLOCK, 0)
+
+    def __init__(self, chunks: Sequence[tuple[int, int]], found: list[list[str]]) -> None:
+        self._chunks = chunks
+        self._found = found
+        self._current = _BlockChecksums(LARGEST_BLOCK, 0)
+
+    def add(self, number: int, run: Bytes) -> None:
+        size, block = self._chunks[number]
+        if number < len(self._found):
+            self._current.add(run)
+        elif 0 < size == run.size <= block:
+            self._found.append([checksum(run)])  # The usual case, for the many small arrays.
+        else:
+            self._current = _BlockChecksums(block, size)
+            self._found.append(self._current.done)
+            self._current.add(run)
+
+
+def hashed(
+    runs: NumberedRuns, chunks: Sequence[tuple[int, int]], found: list[list[str]]
+) -> NumberedRuns:
+    """Passes the runs on, and hashes them as `ChunkChecksums` does."""
+    hasher = ChunkChecksums(chunks, found)
     with contextlib.closing(runs):
         for number, run in runs:
-            size, block = chunks[number]
-            if number < len(found):
-                hasher.add(run)
-            elif 0 < size == run.size <= block:
-                found.append([checksum(run)])  # The usual case, for the many small arrays.
-            else:
-                hasher = _BlockChecksums(block, size)
-                found.append(hasher.done)
-                hasher.add(run)
+            hasher.add(number, run)
             yield number, run
 
 

@@ -15,7 +15,7 @@ from jaxckpt.format.index import WrittenFile
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.padding import with_zeroed_padding
 from jaxckpt.format.removal import abandoned, delete_payload
-from jaxckpt.format.scanning import in_pieces
+from jaxckpt.format.scanning import pieces_of
 from jaxckpt.health import NonFinite
 from jaxckpt.storage import Location, Source
 from jaxckpt.storage.base import TEMPORARY_NAME
@@ -110,7 +110,8 @@ def _first_pass(file: FilledFile, progress: Progress) -> WrittenFile:
         first, stop = count * thread // threads, count * (thread + 1) // threads
         found, scan = list[list[str]](), layout.new_scan()
         for number, run in _hashed_runs(file, slice(first, stop), found):
-            scan.add(first + number, run)
+            for piece in pieces_of(run):
+                scan.add(first + number, piece)
             progress(run.size)
         return found, scan.finish()
 
@@ -153,5 +154,5 @@ def _hashed_runs(
     file: FilledFile, share: slice, found: list[list[str]]
 ) -> Generator[tuple[int, Bytes], None, None]:
     contents, tensors = file.contents[share], file.layout.tensors[share]
-    runs = in_pieces(with_zeroed_padding(bytes_in_order(contents), contents))
+    runs = with_zeroed_padding(bytes_in_order(contents), contents)
     return hashed(runs, [(tensor.size, tensor.block) for tensor in tensors], found)

@@ -6,7 +6,6 @@ the top. So the largest signed and the largest unsigned integer of a block tell 
 """
 
 import collections
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
@@ -14,11 +13,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast
 import numpy as np
 
 from jaxckpt.arrays.dtypes import is_float
-from jaxckpt.buffers import DEVICE_ALIGNMENT, MIB, PAGE, Bytes, address
-from jaxckpt.format.checksums import NumberedRuns
+from jaxckpt.buffers import MIB, Bytes
 from jaxckpt.health import NonFinite
 
-_PIECE_SIZE = MIB
+PIECE_SIZE = MIB
 _SMALL_RUN = 128 << 10
 _BATCH_SIZE = 256 << 10
 _is_float = functools.cache(is_float)
@@ -34,21 +32,14 @@ class _Limit(NamedTuple):
     first_nan: int
 
 
-def in_pieces(runs: NumberedRuns) -> NumberedRuns:
-    """Cuts long runs, so that each piece stays in one core's cache until it has been written.
+def pieces_of(run: Bytes) -> Sequence[Bytes]:
+    """Cuts a long run, so that each piece stays in one core's cache from its hash to its write.
 
-    The scan reads a piece twice. From that cache, it adds next to nothing to the time of a save.
+    The scan reads a piece twice. From that cache, it adds little to the time of a save.
     """
-    with contextlib.closing(runs):
-        for number, run in runs:
-            start = 0
-            if run.size > _PIECE_SIZE:
-                # Direct I/O wants the cuts between pages, and the scan wants them between values.
-                skew = address(run) % PAGE // DEVICE_ALIGNMENT * DEVICE_ALIGNMENT
-                for stop in range(_PIECE_SIZE - skew, run.size - _PIECE_SIZE // 2, _PIECE_SIZE):
-                    yield number, run[start:stop]
-                    start = stop
-            yield number, run[start:] if start else run
+    if run.size <= PIECE_SIZE:
+        return (run,)
+    return [run[start : start + PIECE_SIZE] for start in range(0, run.size, PIECE_SIZE)]
 
 
 class _Batch:

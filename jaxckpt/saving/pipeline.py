@@ -271,7 +271,7 @@ class Saver:
         with self._writing_to(attempt), contextlib.ExitStack() as cleanup:
             if snapshot.forwarded is not None and cluster.index:
                 pipe = cleanup.enter_context(Pipe(cluster, attempt.token, cluster.index))
-                writer = writer._replace(sink=forwarding(pipe))
+                writer = writer._replace(sink=forwarding(pipe), folder=None)
             elif snapshot.forwarded is not None:
                 pipes = [Pipe(cluster, attempt.token, host) for host in range(1, cluster.count)]
                 write_forwarded(pipes, attempt.folder, snapshot.forwarded)
@@ -290,8 +290,8 @@ class Saver:
         return _Report(attempt.token, entry, objects, nonfinite, size - reused, reused)
 
     def _writer(self, attempt: Attempt) -> HostWriter:
-        host, memory = self._cluster.index, self._budget.working
-        return HostWriter(attempt.folder.write_files, attempt.token, host, memory, self._pulse.beat)
+        host, memory, folder = self._cluster.index, self._budget.working, attempt.folder
+        return HostWriter(folder.write_files, attempt.token, host, memory, self._pulse.beat, folder)
 
     def _begin(self, cluster: Cluster, attempt: Attempt) -> None:
         """Only host 0 makes folders: one that another host made might be on that host alone."""

@@ -54,7 +54,7 @@ class Reuse:
         source, past = self._offers.pop(layout.header_checksum)
         # Bytes that this job has scanned before need only be hashed, which is much faster.
         scan = layout.new_scan() if past.nonfinite is None else None
-        collections.deque(file.data(found, progress, batch_size, scan), 0)
+        collections.deque(file.checked_data(found, scan, progress, batch_size), 0)
         nonfinite = scan.finish() if scan else past.nonfinite
         assert nonfinite is not None
         written = WrittenFile.of(layout, found, nonfinite)

@@ -18,6 +18,7 @@ from jaxckpt.format.array_file import FileChunks, FilledFile
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.index import WrittenFile, encode_index
 from jaxckpt.format.lending import LentArray
+from jaxckpt.format.scanning import PIECE_SIZE
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.limits import MAX_FORWARDED_BYTES
 from jaxckpt.saving.describe import Description
@@ -42,6 +43,8 @@ class HostWriter(NamedTuple):
     memory: int | None
     """Half is for reading values that are not at hand, and half for the storage."""
     progress: Progress
+    folder: Location | None = None
+    """Where `sink` writes, unless it sends the files to another host."""
 
     @property
     def batch_size(self) -> int:
@@ -61,12 +64,22 @@ class HostWriter(NamedTuple):
     def write_arrays(self, files: Sequence[FilledFile]) -> list[WrittenFile]:
         findings, new = [], []
         batch_size, one_by_one = self._pace(files)
+        is_large = any(file.layout.data_size > PIECE_SIZE for file in files)
+        # Direct I/O waits for the disk at each write, and gains nothing from the processor's cache.
+        is_direct = is_large and self.folder is not None and self.folder.writes_directly()
         with contextlib.ExitStack() as cleanup:
             for file in files:
                 layout = file.layout
                 checksums, scan = list[list[str]](), layout.new_scan()
                 findings.append((layout, checksums, scan))
-                data = functools.partial(file.data, checksums, self.progress, batch_size, scan)
+                data = functools.partial(
+                    file.checked_data,
+                    checksums,
+                    scan,
+                    self.progress,
+                    batch_size,
+                    in_long_runs=is_direct,
+                )
                 name = names.arrays_file(self.token, self.host, layout.number)
                 chunks = cleanup.enter_context(FileChunks(layout.header, data))
                 new.append(NewFile(name, len(layout.header) + layout.data_size, chunks))

@@ -232,6 +232,10 @@ class Location(ABC):
         """In this folder and those inside it, without the symbolic links."""
         return [file for file in self.walk(self.entries())[0] if not file.is_link()]
 
+    def writes_directly(self) -> bool:
+        """Whether the next files in this folder are likely to bypass the page cache."""
+        return False
+
     def stored_size(self) -> int:
         """Of this file, or of all the files below this folder."""
         if (size := self.size()) is not None:

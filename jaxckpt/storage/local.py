@@ -262,6 +262,9 @@ class LocalLocation(Location):
                 return False
         return True
 
+    def writes_directly(self) -> bool:
+        return goes_direct(self._device())
+
     def _write_timed(self, files: Sequence[NewFile], threads: int = 1) -> None:
         device = self._device()
         direct = goes_direct(device)

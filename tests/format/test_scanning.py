@@ -13,6 +13,7 @@ from jaxckpt import Checkpointer, PerHost
 from jaxckpt.arrays.dtypes import is_float
 from jaxckpt.buffers import MIB
 from jaxckpt.format.scanning import is_finite
+from jaxckpt.storage import direct_io, local
 from tests.cluster.simulation import simulated_job
 
 EXTRA_FLOATS = [name for name in dir(ml_dtypes) if name.startswith(("float", "bfloat"))]
@@ -100,3 +101,19 @@ def test_a_nan_on_one_replica_or_one_host_counts_for_its_leaf(tmp_path):
     simulated_job(2, tmp_path / "pod")[1](save)
     found = recorded(tmp_path / "pod/step_00000002")
     assert found == {"plain": (1, 0, True), "own/buffer": (1, 0, True)}
+
+
+@pytest.mark.parametrize(("is_direct", "longest"), [(True, 4 * MIB), (False, MIB)])
+def test_direct_writes_stay_long_and_are_scanned_too(tmp_path, monkeypatch, is_direct, longest):
+    sizes, add = [], direct_io._Writer.add
+    monkeypatch.setattr(local, "goes_direct", lambda device: is_direct)
+    monkeypatch.setattr(
+        direct_io._Writer,
+        "add",
+        lambda writer, chunk: sizes.append(chunk.size) or add(writer, chunk),
+    )
+    values = np.arange(4 * MIB, dtype="float32")
+    values[-1] = np.nan
+    jaxckpt.save(tmp_path, {"w": values})
+    assert max(sizes) == longest and recorded(tmp_path) == {"w": (1, 0, False)}
+    assert jaxckpt.load(tmp_path)["w"].tobytes() == values.tobytes()
