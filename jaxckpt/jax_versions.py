@@ -7,9 +7,6 @@ from typing import Any
 
 import jax
 import jax.experimental.layout
-from jax._src import config as private_config
-from jax._src import distributed, sharding_impls
-from jax._src import mesh as private_mesh
 
 # Not `getattr`: a name that is on its way out warns.
 _IN_SHARDING: dict[str, Any] = vars(jax.sharding)
@@ -58,7 +55,12 @@ def shard_map(function: Any, *, is_checked: bool = True, **specs: Any) -> Any:
 
 def active_mesh() -> Any:
     """None if there is none."""
-    mesh = _IN_SHARDING.get("get_mesh", private_mesh.get_concrete_mesh)()
+    if "get_mesh" in _IN_SHARDING:
+        mesh = _IN_SHARDING["get_mesh"]()
+    else:
+        from jax._src.mesh import get_concrete_mesh
+
+        mesh = get_concrete_mesh()
     return None if mesh is None or mesh.empty else mesh
 
 
@@ -71,6 +73,9 @@ def no_active_mesh() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def _no_mesh_in_this_thread() -> Iterator[None]:
+    from jax._src import config as private_config
+    from jax._src import mesh as private_mesh
+
     settings = private_config.abstract_mesh_context_manager, private_config.device_context
     abstract = settings[0].swap_local(private_mesh.empty_abstract_mesh)
     concrete = settings[1].swap_local(None)
@@ -90,8 +95,12 @@ def own_sharding_of_pmap(shape: tuple[int, ...]) -> Any:
 
 def sharding_of_key_data(keys: Any, sharding: Any) -> Any:
     """The data has more axes than the keys, and earlier kinds of sharding fit only one number."""
-    if sharding is None or isinstance(sharding, jax.NamedSharding):
+    if sharding is None or isinstance(
+        sharding, jax.NamedSharding | jax.sharding.SingleDeviceSharding
+    ):
         return sharding
+    from jax._src import sharding_impls
+
     return sharding_impls.physical_sharding(jax.core.ShapedArray(keys.shape, keys.dtype), sharding)
 
 
@@ -115,9 +124,18 @@ def pinned_memory_kind(device: Any) -> str | None:
     return None if has_no_other else "pinned_host"
 
 
+def has_started_a_back_end() -> bool:
+    """Every public way to ask would start one."""
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
+
+
 def turn_off_preemption_service() -> None:
     """Before `jax.distributed.initialize`, which would install its own handler of SIGTERM."""
     if "jax_enable_preemption_service" in jax.config.values:
         jax.config.update("jax_enable_preemption_service", False)
     else:
+        from jax._src import distributed
+
         vars(distributed.global_state)["initialize_preemption_sync_manager"] = lambda: None

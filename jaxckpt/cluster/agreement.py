@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxckpt import errors
-from jaxckpt.cluster.client import Messages, connect, job_size
+from jaxckpt.cluster.client import LONGEST_DEAF_SECS, Messages, connect, job_size
 from jaxckpt.errors import CheckpointError, HostError
 from jaxckpt.text import listing
 
 logger = logging.getLogger("jaxckpt")
 
-_SLICE_SECS = 5.0  # A wait inside JAX holds back Ctrl-C.
+_SLICE_SECS = LONGEST_DEAF_SECS
+_REPORTS_PER_SEC = 2
+"""Of progress, from all hosts together."""
 _LOG_EVERY_SECS = 30.0
 _serial_numbers = itertools.count()
 
@@ -111,6 +113,11 @@ class Cluster:
             return isinstance(error, Exception)
         return getattr(error, "known_to_all_hosts", False) and not hasattr(error, "ends_the_job")
 
+    @property
+    def report_every_secs(self) -> float:
+        """How often one host may report progress, or ask for it, so as not to load host 0."""
+        return min(self.count / _REPORTS_PER_SEC, self.timeout_secs / 4)
+
     def report_progress(self) -> None:
         """Tells the hosts that wait for this one that it is getting on, so that they wait on."""
         if self.count > 1:
@@ -128,18 +135,25 @@ class Cluster:
     def wait_for(
         self, key: str, deadline: float, absent: Callable[[], Iterable[int]], topic: str
     ) -> bytes | None:
-        """The deadline moves on while some host reports progress."""
-        next_log = time.monotonic() + _LOG_EVERY_SECS
+        """The deadline moves on while some host reports progress.
+
+        Host 0 keeps the time for all. Each request costs it work, and memory until the key is set,
+        so any other host waits twice as long after each one.
+        """
+        next_log, slice_secs = time.monotonic() + _LOG_EVERY_SECS, _SLICE_SECS
         while True:
-            value = self.messages.get(key, min(_SLICE_SECS, deadline - time.monotonic()))
+            value = self.messages.get(key, min(slice_secs, deadline - time.monotonic()))
             if value is not None:
                 return value
             quiet, now = self.secs_since_progress(), time.monotonic()
             if now >= (deadline := max(deadline, now - quiet + self.timeout_secs)):
                 return None
-            if now >= next_log and quiet > _SLICE_SECS:
+            # Asking who is absent fetches every report. Host 1 speaks up for when host 0 is.
+            if self.index <= 1 and now >= next_log and quiet > _SLICE_SECS:
                 next_log = now + _LOG_EVERY_SECS
                 logger.warning("Still waiting for %s to %s.", name_hosts(absent()), topic)
+            if self.index > 0:
+                slice_secs = min(2 * slice_secs, self.timeout_secs)
 
     def expect(self, key: str, host: int, topic: str) -> bytes:
         """Waits for one host's message, outside any round."""

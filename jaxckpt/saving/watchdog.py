@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import queue
 import sys
@@ -92,6 +93,7 @@ class Watchdog:
 
     def _watch(self, ended: queue.SimpleQueue[None]) -> None:
         pause, logged = min(_LOOK_EVERY_SECS, self._cluster.timeout_secs / 4), 0.0
+        others = _OtherHosts(self._cluster, pause)
         while True:
             with contextlib.suppress(queue.Empty):
                 return ended.get(timeout=pause)
@@ -102,9 +104,9 @@ class Watchdog:
                 logger.warning("No progress for %.0f s: still waiting to %s.", quiet, task)
             with contextlib.suppress(HostError):  # The write's own rounds report that.
                 if quiet >= STALLED_AFTER_SECS and is_ours:
-                    self._on_stall(task, min(quiet, self._cluster.secs_since_progress()))
+                    self._on_stall(task, min(quiet, others.quiet_secs()))
                 elif task:
-                    self._cluster.report_progress()
+                    others.tell_of_progress()
 
     def _on_stall(self, task: str | None, quiet_on_all_hosts: float) -> None:
         if self._signals.repeated and quiet_on_all_hosts >= STALLED_AFTER_SECS:
@@ -122,6 +124,33 @@ class Watchdog:
                 f"Gave up after {limit:g} s without progress, in waiting to {task}."
             )
             self._give_up(error)
+
+
+class _OtherHosts:
+    """Tells them of one write's progress, and hears of theirs. The hosts take turns to do so."""
+
+    def __init__(self, cluster: Cluster, pause_secs: float) -> None:
+        self._cluster = cluster
+        every_secs = cluster.report_every_secs
+        self._began_at = monotonic()
+        self._tell_at = self._began_at + every_secs * cluster.index / cluster.count
+        self._ask_at = -math.inf
+        self._quiet_secs = 0.0
+        self._unseen_secs = max(0.0, every_secs - pause_secs)
+        """How long a host can work without a report."""
+
+    def tell_of_progress(self) -> None:
+        if monotonic() >= self._tell_at:
+            self._tell_at = monotonic() + self._unseen_secs
+            self._cluster.report_progress()
+
+    def quiet_secs(self) -> float:
+        """Returns for how long, at least, none of them has made progress."""
+        if monotonic() >= self._ask_at:
+            self._ask_at = monotonic() + self._unseen_secs
+            silence = min(self._cluster.secs_since_progress(), monotonic() - self._began_at)
+            self._quiet_secs = silence - self._unseen_secs
+        return self._quiet_secs
 
 
 def end_now(status: int) -> NoReturn:
