@@ -33,6 +33,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def accelerator():
+    """CPU devices take a GPU's way. A TPU's differs from it only in how a save leaves a device."""
     from tests.support import as_accelerators
 
     with as_accelerators():
@@ -43,3 +44,19 @@ def accelerator():
 def each_kind_of_device(request):
     if request.param == "accelerator":
         request.getfixturevalue("accelerator")
+
+
+@pytest.fixture(params=["gpu", "tpu"])
+def each_accelerator(request):
+    from tests.support import as_accelerators
+
+    with as_accelerators(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=["cpu", "gpu", "tpu"])
+def each_platform(request):
+    from tests.support import as_accelerators
+
+    with as_accelerators(request.param):
+        yield request.param

@@ -114,11 +114,18 @@ def counting_reads():
         local._LocalSource.read_into = original
 
 
-def as_accelerators():
-    """CPU devices then take the accelerators' way: pinned memory, and programs on the device."""
-    from jaxckpt.devices import shardings
+@contextlib.contextmanager
+def as_accelerators(platform="gpu", **changes):
+    """CPU devices then take a GPU's way or a TPU's, with `changes` to its `Platform`."""
+    from jaxckpt.devices import platforms, shardings
 
-    return mock.patch.object(shardings, "is_host_memory", shardings.is_offloaded)
+    way = platforms.BY_NAME[platform]._replace(**changes)
+    try:
+        with mock.patch.dict(platforms.BY_NAME, cpu=way):
+            shardings.is_host_memory.cache_clear()
+            yield
+    finally:
+        shardings.is_host_memory.cache_clear()
 
 
 def like_real_state(random, shape, dtype, earlier=()):

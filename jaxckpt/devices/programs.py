@@ -6,7 +6,7 @@ small dtypes. So those go as their carrier: an unsigned integer with their bytes
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,6 @@ import numpy as np
 from jax import lax
 
 from jaxckpt import jax_versions
-from jaxckpt.arrays.boxes import Box, box_shape
 from jaxckpt.arrays.dtypes import bits_of, is_float, is_small
 
 
@@ -26,7 +25,14 @@ def apart_from_the_callers(device: Any = None) -> Iterator[None]:
     `device` is for arrays that are to stay uncommitted.
     """
     default = contextlib.nullcontext() if device is None else jax.default_device(device)
-    with jax_versions.no_active_mesh(), jax.transfer_guard_host_to_device("allow"), default:
+    with jax_versions.no_active_mesh(), allowing_transfers(), default:
+        yield
+
+
+@contextlib.contextmanager
+def allowing_transfers() -> Iterator[None]:
+    """Lifts `jax.transfer_guard` in this thread: to save or restore is to ask for transfers."""
+    with jax.transfer_guard_host_to_device("allow"), jax.transfer_guard_device_to_host("allow"):
         yield
 
 
@@ -48,15 +54,14 @@ def from_carrier(array: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     return lax.bitcast_convert_type(array.astype(_unsigned(dtype)), dtype)
 
 
-def cut_out(array: jax.Array, box: Box) -> jax.Array:
-    """A copy of that box, as its carrier. Boxes of one shape share one program."""
-    cut: jax.Array = _cut_out(array, [start for start, _ in box], box_shape(box))
-    return cut
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _cut_out(array: jax.Array, starts: list[int], shape: tuple[int, ...]) -> jax.Array:
-    return lax.dynamic_slice(as_carrier(array), starts, shape)
+def cut_each(
+    shards: Sequence[jax.Array], table: jax.Array, shapes: Sequence[tuple[int, ...]]
+) -> list[jax.Array]:
+    """A kernel that copies a box of each shard, as its carrier. The table has the boxes' starts."""
+    return [
+        lax.dynamic_slice(as_carrier(shard), list(table[slot, 1 : 1 + shard.ndim]), shape)
+        for slot, (shard, shape) in enumerate(zip(shards, shapes, strict=True))
+    ]
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -64,8 +69,25 @@ def pasted(array: jax.Array, part: jax.Array, starts: list[int]) -> jax.Array:
     return lax.dynamic_update_slice(array, part, starts)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def digests(array: jax.Array, rows: int) -> jax.Array:
+def digest_each(shards: Sequence[jax.Array], table: jax.Array, rows: Sequence[int]) -> jax.Array:
+    """A kernel that digests each wanted shard in that many rows, and returns all rows in one."""
+    found = [
+        lax.cond(
+            table[slot, 0] == 1,
+            functools.partial(_digests, rows=count),
+            functools.partial(_no_digests, rows=count),
+            shard,
+        )
+        for slot, (shard, count) in enumerate(zip(shards, rows, strict=True))
+    ]
+    return jnp.concatenate(found)
+
+
+def _no_digests(array: jax.Array, rows: int) -> jax.Array:
+    return jnp.zeros((rows, 2), np.uint32)
+
+
+def _digests(array: jax.Array, rows: int) -> jax.Array:
     """64 bits for each of that many equal runs of the array, which depend on every bit's place."""
     if jnp.iscomplexobj(array):
         array = jnp.stack([array.real, array.imag], axis=-1)

@@ -1,22 +1,20 @@
 """Tells whether copies of an array are equal, from digests that are made where the copies lie."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import xxhash
-from jax.sharding import Mesh, PartitionSpec
 
-from jaxckpt import jax_versions
 from jaxckpt.arrays.boxes import Box, whole
 from jaxckpt.arrays.kinds import describe, torch_to_numpy
 from jaxckpt.arrays.lazy import LazyArray, Request
 from jaxckpt.arrays.streaming import Content, bytes_in_order
 from jaxckpt.buffers import Array, as_bytes
-from jaxckpt.devices import programs, shardings
-from jaxckpt.devices.transfers import REFUSALS, alias, lies_as_in_numpy, warn_once
+from jaxckpt.devices import launching, programs, shardings
+from jaxckpt.devices.sending import REFUSALS, alias, warn_once
+from jaxckpt.devices.transfers import lies_as_in_numpy
 from jaxckpt.threads import CORES, run_all
 
 _WORTH_A_THREAD = 256 << 10
@@ -76,13 +74,10 @@ def _digests(shards: list[list[Any]], by_rows: bool) -> list[list[list[str]]]:
     """For each array and each of its shards: one digest, or one for each row."""
     on_devices: dict[int, list[list[str]]] = {}
     try:
-        started = {
-            number: _start_on_devices(own, len(own[0]) if by_rows else 1)
-            for number, own in enumerate(shards)
-            if own and not _is_on_the_host(own[0])
-        }
-        for number, found in jax.device_get(started).items():
-            on_devices[number] = [[row.tobytes().hex() for row in each] for each in found]
+        away = {n: own for n, own in enumerate(shards) if own and not _is_on_the_host(own[0])}
+        on_devices = dict(
+            zip(away, _digested_on_devices(list(away.values()), by_rows), strict=True)
+        )
     except REFUSALS as error:
         warn_once("The devices cannot compare their replicas, so those go to the host", error)
     rest = [shard for number, own in enumerate(shards) if number not in on_devices for shard in own]
@@ -100,37 +95,29 @@ def _is_on_the_host(shard: Any) -> bool:
     )
 
 
-def _start_on_devices(shards: list[jax.Array], rows: int) -> list[jax.Array]:
-    """Runs on this host's devices alone, as the other hosts may not be saving."""
-    with programs.apart_from_the_callers():
-        if len(shards) == 1:
-            return [programs.digests(shards[0], rows)]
-        sharding, digest_each = _on_each_device(tuple(shard.device for shard in shards), rows)
-        # JAX takes the shards for replicas of one array, and does not look at their values.
-        joined = jax.make_array_from_single_device_arrays(shards[0].shape, sharding, shards)
-        found = digest_each(joined)
-    by_device = {each.device: each.data for each in found.addressable_shards}
-    return [by_device[shard.device] for shard in shards]
-
-
-@functools.lru_cache(maxsize=1024)
-def _on_each_device(devices: tuple[Any, ...], rows: int) -> tuple[jax.NamedSharding, Any]:
-    """One program for all the devices, with no collective. Else each would compile its own."""
-    mesh = Mesh(np.array(devices), ("device",))
-    each = jax_versions.shard_map(
-        lambda shard: programs.digests(shard, rows),
-        mesh=mesh,
-        in_specs=PartitionSpec(),
-        out_specs=PartitionSpec("device"),
-        is_checked=False,
-    )
-    return jax.NamedSharding(mesh, PartitionSpec()), jax.jit(each)
+def _digested_on_devices(shards: list[list[Any]], by_rows: bool) -> list[list[list[str]]]:
+    tasks = [
+        launching.Task(own, len(own[0]) if by_rows else 1, {shard.device: () for shard in own})
+        for own in shards
+    ]
+    launches = list(launching.launches(programs.digest_each, tasks))
+    outputs = jax.device_get([launching.on_each_device(each.outputs) for each in launches])
+    digests: list[list[list[str]]] = [[] for _ in tasks]
+    for launch, by_device in zip(launches, outputs, strict=True):
+        stop = 0
+        for slot, number in zip(launch.slots, launch.numbers, strict=True):
+            start, stop = stop, stop + slot.setting
+            if number is not None:
+                rows = [by_device[shard.device.id][start:stop] for shard in shards[number]]
+                digests[number] = [[row.tobytes().hex() for row in each] for each in rows]
+    return digests
 
 
 def _hashed_on_the_host(shard: Any, by_rows: bool) -> list[str]:
     # JAX would keep a copy that it had to make for as long as the caller's array lives.
     if isinstance(shard, jax.Array) and not _is_viewed_in_place(shard):
-        shard = alias(shard)
+        with programs.allowing_transfers():
+            shard = np.asarray(alias(shard))
     values: Array = np.asarray(shard)
     rows = [values[row, ...] for row in range(len(values))] if by_rows else [values]
     if values.flags.c_contiguous:

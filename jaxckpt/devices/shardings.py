@@ -10,6 +10,7 @@ from jaxckpt import jax_versions
 from jaxckpt.arrays import boxes
 from jaxckpt.arrays.boxes import Box
 from jaxckpt.arrays.placement import Placement
+from jaxckpt.devices import platforms
 
 
 @functools.lru_cache(maxsize=4096)
@@ -93,7 +94,9 @@ def on_one_of(sharding: Any, device: Any) -> Any:
 @functools.lru_cache(maxsize=256)
 def is_host_memory(sharding: Any) -> bool:
     """Whether the host can read and write such an array's memory where it lies."""
-    return next(iter(sharding.device_set)).platform == "cpu" or is_offloaded(sharding)
+    return platforms.platform_of(next(iter(sharding.device_set))).is_host_memory or is_offloaded(
+        sharding
+    )
 
 
 @functools.lru_cache(maxsize=256)

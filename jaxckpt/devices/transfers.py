@@ -1,12 +1,13 @@
-"""From the devices to the host, or to a copy on the devices. Nothing stays cached on the source."""
+"""From the devices to the host, or to a copy on the devices. Nothing stays cached on the source.
+
+Requests become moves (`moves`), which spread the work over the devices, and `sending` makes them.
+"""
 
 import collections
 import dataclasses
-import functools
-import itertools
-import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,16 +18,13 @@ from jaxckpt.arrays.boxes import Box, box_index, box_shape, whole
 from jaxckpt.arrays.dtypes import is_packed
 from jaxckpt.arrays.lazy import Arrivals, LazyArray, Request
 from jaxckpt.arrays.spec import SpecMembers
-from jaxckpt.arrays.streaming import batches
-from jaxckpt.buffers import MIB, Array, new_array
-from jaxckpt.devices import programs, shardings
+from jaxckpt.arrays.streaming import in_parts
+from jaxckpt.buffers import Array, new_array
+from jaxckpt.devices import moves, programs, sending, shardings
+from jaxckpt.devices.host_copies import copy_all
+from jaxckpt.devices.moves import MOST_CUT_AT_ONCE, Move
+from jaxckpt.devices.sending import REFUSALS, Arrival, alias, warn_once
 from jaxckpt.errors import UnsupportedError
-
-logger = logging.getLogger("jaxckpt")
-
-_MOST_CUT_AT_ONCE = 256 * MIB
-"""A part of a shard is copied on its device before it moves, and there may be little room."""
-REFUSALS = (RuntimeError, ValueError, MemoryError)
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -37,6 +35,10 @@ class DeviceArray(LazyArray):
     """Each is on one device. It may have `pmap`'s axis in front, or be its dtype's carrier."""
     is_in_place: bool
     """NumPy can look at the shards without a copy."""
+    siblings: Sequence[jax.Array] = ()
+    """If known, what each local device holds of the JAX array."""
+    copies: Mapping[Box, Sequence[jax.Array]] | None = None
+    """If the replicas are known to be equal, each shard on all the devices that hold it."""
 
     @classmethod
     def of(
@@ -48,58 +50,50 @@ class DeviceArray(LazyArray):
             shards = {box: alias(shard) for box, shard in shards.items()}
         return cls(*members, shards=shards, is_in_place=is_in_place, is_snapshot=is_snapshot)
 
+    def on_all_devices_of(self, source: jax.Array, *, has_equal_replicas: bool) -> "DeviceArray":
+        """Returns the same values, which can then leave through any device that holds them."""
+        siblings = shardings.shard_on_each_device(source)
+        if not has_equal_replicas:
+            return dataclasses.replace(self, siblings=siblings)
+        copies: dict[Box, list[jax.Array]] = {}
+        held = shardings.local_boxes(source.sharding, source.shape).values()
+        for box, shard in zip(held, siblings, strict=True):
+            copies.setdefault(box[source.ndim - len(self.shape) :], []).append(shard)
+        return dataclasses.replace(self, siblings=siblings, copies=copies)
+
     def view(self, box: Box | None) -> Array | None:
         if not self.is_in_place:
             return None
-        if (shard := self.shards.get(box or whole(self.shape))) is not None:
-            return self._as_values(np.asarray(shard))
-        if len(pieces := self.pieces(box)) > 1:
-            return None
-        shard, within, _ = pieces[0]
-        return self._as_values(
-            np.asarray(shard) if within is None else np.asarray(shard)[box_index(within)]
-        )
-
-    def pieces(self, box: Box | None) -> list["_Piece"]:
         box = box or whole(self.shape)
-        if (shard := self.shards.get(box)) is not None and shard.ndim == len(box):
-            return [_Piece(shard, None, box)]
-        pieces = []
-        for at, shard in self.shards.items():
-            if (common := boxes.overlap(at, box)) is not None:
-                within = ((0, 1),) * (shard.ndim - len(at)) + boxes.relative(common, at)
-                pieces.append(
-                    _Piece(shard, None if within == whole(shard.shape) else within, common)
-                )
-        # Else unset memory would be saved in place of the rest.
-        if sum(boxes.volume(piece.box) for piece in pieces) != boxes.volume(box):
-            raise UnsupportedError("This host needs a part of an array that only other hosts hold.")
-        return pieces
+        if (shard := self.shards.get(box)) is not None:
+            return self.as_values(_looked_at(shard))
+        under = self.shard_boxes_under(box)
+        if len(under) > 1:
+            return None
+        return self.as_values(_looked_at(self.shards[under[0]]))[box_index(box, under[0])]
 
     def read_many(self, requests: Sequence[Any], memory: int | None) -> Arrivals:
-        pieces_of = [array.pieces(box) for array, box in requests]
-        arrived = iter(_on_the_host([piece for pieces in pieces_of for piece in pieces]))
-        for number, ((array, box), pieces) in enumerate(zip(requests, pieces_of, strict=True)):
-            if len(pieces) == 1:
-                yield number, array._as_values(next(arrived))
-                continue
-            box = box or whole(array.shape)
-            values = new_array(box_shape(box), array.dtype)
-            for piece in pieces:
-                values[box_index(piece.box, box)] = array._as_values(next(arrived))
-            yield number, values
+        largest = _largest_parcel(requests)
+        planned = moves.for_a_stream(moves.joined(_moves_for(requests), largest), largest)
+        targets = [None] * len(requests)
+        yield from enumerate(
+            _fetched(requests, planned, targets, MOST_CUT_AT_ONCE, is_streaming=True)
+        )
 
-    def _as_values(self, stored: Array) -> Array:
+    def shard_boxes_under(self, box: Box) -> list[Box]:
+        """Returns the boxes of the shards that hold some of `box`."""
+        if box in self.shards:
+            return [box]
+        overlaps = {at: boxes.overlap(at, box) for at in self.shards}
+        # Else unset memory would be saved in place of the rest.
+        if sum(map(boxes.volume, filter(None, overlaps.values()))) != boxes.volume(box):
+            raise UnsupportedError("This host needs a part of an array that only other hosts hold.")
+        return [at for at, common in overlaps.items() if common]
+
+    def as_values(self, stored: Array) -> Array:
+        """Returns the values of a shard or a cut in this array's dtype, without `pmap`'s axis."""
         values = stored if stored.dtype == self.dtype else stored.view(self.dtype)
         return values if values.ndim == len(self.shape) else values[0, ...]
-
-
-class _Piece(NamedTuple):
-    shard: jax.Array
-    within: Box | None
-    """In the shard. None is all of it."""
-    box: Box
-    """In the array."""
 
 
 def lies_as_in_numpy(shard: Any) -> bool:
@@ -109,6 +103,35 @@ def lies_as_in_numpy(shard: Any) -> bool:
     return axes < 2 or bool(jax_versions.layout_of(shard).major_to_minor == tuple(range(axes)))
 
 
+def passes_through_a_window(request: Request) -> bool:
+    """Whether its values are copied once more on the host, and so can land in a reused buffer."""
+    return isinstance(request.array, DeviceArray) and _largest_parcel([request]) < math.inf
+
+
+def copied_to_the_host(
+    requests: Sequence[Any], targets: Sequence[Array | None], wave_size: int
+) -> list[Array]:
+    """Returns the values of each request, in its target if it has one.
+
+    Beside those, the host holds at most two waves of `wave_size` bytes for each device.
+    """
+    wave_size = min(wave_size, MOST_CUT_AT_ONCE)
+    largest = _largest_parcel(requests)
+    if largest < math.inf:
+        largest = min(largest, wave_size)
+    planned = moves.for_a_snapshot(moves.joined(_moves_for(requests), largest), largest, wave_size)
+    return _fetched(requests, planned, targets, wave_size, is_streaming=False)
+
+
+def prepare_to_stream(array: DeviceArray) -> None:
+    """Compiles the program that cuts the tiles of arrays like this one."""
+    if array.shards:
+        (move,) = _moves_for([Request(array, next(iter(array.shards)))])
+        tile = moves.first_tile(move)
+        if tile.needs_a_cut:
+            collections.deque(sending.cut_out([tile]), 0)
+
+
 def can_copy_on_devices(request: Request) -> bool:
     array = request.array
     return isinstance(array, DeviceArray) and not shardings.is_offloaded(
@@ -116,12 +139,11 @@ def can_copy_on_devices(request: Request) -> bool:
     )
 
 
-def device_bytes(requests: Iterable[Any]) -> dict[Any, int]:
+def device_bytes(requests: Iterable[Any], part_size: int) -> dict[Any, int]:
     """How much room `copied_on_devices` takes on each device."""
     sizes: dict[Any, int] = collections.Counter()
-    for array, box in requests:
-        for piece in array.pieces(box):
-            sizes[piece.shard.device] += boxes.volume(piece.box) * array.dtype.itemsize
+    for move in _moves_within_devices(list(requests), part_size):
+        sizes[move.device] += move.nbytes
     return sizes
 
 
@@ -132,120 +154,117 @@ def room_on(device: Any) -> int:
     return limit - int(stats.get("peak_bytes_in_use", limit)) - limit // 20
 
 
-def copied_on_devices(requests: Sequence[Any]) -> list[Request] | None:
-    """Requests for the same values, from copies that no one else has. None if there is no room."""
-    pieces_of = [array.pieces(box) for array, box in requests]
-    pieces = [piece for each in pieces_of for piece in each]
+def copied_on_devices(requests: Sequence[Any], part_size: int) -> list[Request] | None:
+    """Requests for the same values, from copies that no one else has. None if there is no room.
+
+    The copies are already cut into the parts that a stream of `part_size` will ask for. A program
+    that the background launched would wait behind the training steps.
+    """
+    plain: list[Move] = []
+    cut: list[Move] = []
+    for move in _moves_within_devices(requests, part_size):
+        if _needs_no_program(move):
+            plain.append(move)
+        else:
+            cut.append(move)
     try:
         with programs.apart_from_the_callers():
-            whole_shards = [each.shard for each in pieces if _needs_no_program(each)]
-            copies = iter(jax.device_put(whole_shards, may_alias=False))
-            made = [next(copies) if _needs_no_program(each) else _cut(each) for each in pieces]
-        copies = iter(jax.block_until_ready(made))
+            copies = jax.device_put([move.shard for move in plain], may_alias=False)
+        made = list(zip(plain, copies, strict=True))
+        made += [(cut[number], copy) for number, copy in sending.cut_out(cut)]
+        jax.block_until_ready(copies)
     except REFUSALS as error:
         warn_once("The devices have no room for a copy of the state, so it goes to the host", error)
         return None
+    shards: list[dict[Box, jax.Array]] = [{} for _ in requests]
+    for move, copy in made:
+        shards[move.numbers[0]][move.box] = copy
     return [
-        Request(
-            DeviceArray.of(array.members(), {piece.box: next(copies) for piece in each}, True), box
-        )
-        for (array, box), each in zip(requests, pieces_of, strict=True)
+        Request(DeviceArray.of(array.members(), own, is_snapshot=True), box)
+        for (array, box), own in zip(requests, shards, strict=True)
     ]
 
 
-def _needs_no_program(piece: _Piece) -> bool:
+def _moves_within_devices(requests: Sequence[Any], part_size: int) -> list[Move]:
+    parts, numbers = [], []
+    for number, request in enumerate(requests):
+        for part in [request] if request.array.is_in_place else in_parts(request, part_size):
+            parts.append(part)
+            numbers.append(number)
+    wanted = [move._replace(numbers=[numbers[move.numbers[0]]]) for move in _moves_for(parts)]
+    return moves.for_a_snapshot(wanted, _largest_parcel(requests), part_size)
+
+
+def _needs_no_program(move: Move) -> bool:
     return (
-        piece.within is None
+        not move.needs_a_cut
         and jax_versions.CAN_COPY_WITHIN_A_MEMORY
-        and jax_versions.can_be_put_elsewhere(piece.shard)
+        and jax_versions.can_be_put_elsewhere(move.shard)
     )
 
 
-def _on_the_host(pieces: list[_Piece]) -> Iterator[Array]:
-    """All whole shards start to move before any is awaited."""
-    wanted: dict[int, int] = collections.Counter()
-    for piece in pieces:
-        wanted[id(piece.shard)] += boxes.volume(piece.box)
-    entire = {
-        id(each.shard): each.shard for each in pieces if wanted[id(each.shard)] == each.shard.size
-    }
-    moved = dict(zip(entire, _moved(list(entire.values())), strict=True))
-    parts = _parts_moved([each for each in pieces if id(each.shard) not in entire])
-    for shard, within, _ in pieces:
-        yield moved[id(shard)][box_index(within or ())] if id(shard) in moved else next(parts)
+def _looked_at(shard: jax.Array) -> Array:
+    if shardings.is_offloaded(shard.sharding):  # A TPU's is tiled, so this is a transfer after all.
+        with jax.transfer_guard_device_to_host("allow"):
+            return np.asarray(shard)
+    return np.asarray(shard)
 
 
-def _parts_moved(pieces: list[_Piece]) -> Iterator[Array]:
-    sizes = [boxes.volume(piece.box) * piece.shard.itemsize for piece in pieces]
-    for batch in batches(pieces, _MOST_CUT_AT_ONCE, sizes):
-        try:
-            with programs.apart_from_the_callers():
-                parts = jax.block_until_ready([_cut(piece) for piece in batch])
-        except REFUSALS as error:
-            warn_once("A device cannot cut a shard, so all of it goes to the host", error)
-            yield from (
-                _moved([each.shard])[0][box_index(each.within or ())].copy() for each in batch
-            )
-        else:
-            yield from _moved(parts)
+def _largest_parcel(requests: Sequence[Any]) -> float:
+    shards = (next(iter(array.shards.values())) for array, _ in requests if array.shards)
+    return min(map(sending.largest_parcel, {shard.device for shard in shards}), default=math.inf)
 
 
-def _cut(piece: _Piece) -> jax.Array:
-    return programs.cut_out(piece.shard, piece.within or whole(piece.shard.shape))
+def _moves_for(requests: Sequence[Any]) -> list[Move]:
+    """One for each shard under each request. Moves from one shard share their `copies`."""
+    wholes: dict[tuple[DeviceArray, Box], Move] = {}
+    result = []
+    for number, (array, box) in enumerate(requests):
+        box = box or whole(array.shape)
+        for at in array.shard_boxes_under(box):
+            if (array, at) not in wholes:
+                wholes[array, at] = _move_of_shard(array, at)
+            common = boxes.overlap(at, box) or ()
+            result.append(wholes[array, at]._replace(box=common, numbers=[number]))
+    return result
 
 
-def _moved(shards: list[jax.Array]) -> list[Array]:
-    can_pin = [jax_versions.can_be_put_elsewhere(shard) for shard in shards]
-    pinned = iter(_through_pinned(list(itertools.compress(shards, can_pin))))
-    others = iter(_directly([each for each, can in zip(shards, can_pin, strict=True) if not can]))
-    return [next(pinned if can else others) for can in can_pin]
+def _move_of_shard(array: DeviceArray, at: Box) -> Move:
+    shard = array.shards[at]
+    # A snapshot is read in the background, which must launch no program.
+    if array.is_snapshot or shardings.is_offloaded(shard.sharding):
+        return Move(at, at, [shard], (), ())
+    copies = array.copies[at] if array.copies else [shard]
+    return Move(at, at, copies, array.siblings or [shard], ())
 
 
-def _through_pinned(shards: list[jax.Array]) -> list[Array]:
-    """Pinned memory takes a transfer at the link's full speed, and pageable memory at a tenth."""
-    try:
-        pinned = [_pinned(shard.device) for shard in shards]
-        moved = zip(jax.device_put(shards, pinned, may_alias=False), shards, strict=True)
-        return [
-            np.asarray(each) if _is_a_copy(each, shard) else np.array(each) for each, shard in moved
-        ]
-    except REFUSALS as error:
-        warn_once("There is no pinned host memory to be had, so saves will be slower", error)
-        return _directly(shards)
+def _fetched(
+    requests: Sequence[Any],
+    planned: Sequence[Move],
+    targets: Sequence[Array | None],
+    wave_size: int,
+    *,
+    is_streaming: bool,
+) -> list[Array]:
+    results: list[Any] = list(targets)
 
+    def take(arrivals: list[Arrival]) -> None:
+        pairs = []
+        for move, stored, can_be_kept in arrivals:
+            for number in move.numbers:
+                array, box = requests[number]
+                box = box or whole(array.shape)
+                common = boxes.overlap(box, move.box)
+                if common is None:
+                    continue
+                values = array.as_values(stored)[box_index(common, move.box)]
+                if results[number] is None and common == box and can_be_kept:
+                    results[number] = values
+                    continue
+                if results[number] is None:
+                    results[number] = new_array(box_shape(box), array.dtype)
+                pairs.append((results[number][box_index(common, box)], values))
+        copy_all(pairs)
 
-def _directly(shards: list[jax.Array]) -> list[Array]:
-    aliases = [alias(shard) for shard in shards]
-    for each in aliases:
-        each.copy_to_host_async()
-    # What lies in host memory would otherwise still be the caller's.
-    return [
-        np.array(each) if shardings.is_host_memory(each.sharding) else np.asarray(each)
-        for each in aliases
-    ]
-
-
-def _is_a_copy(put: jax.Array, source: jax.Array) -> bool:
-    return (
-        jax_versions.CAN_COPY_WITHIN_A_MEMORY
-        or put.sharding.memory_kind != source.sharding.memory_kind
-    )
-
-
-@functools.cache
-def _pinned(device: Any) -> Any:
-    return jax_versions.on_one_device(device, memory_kind=jax_versions.pinned_memory_kind(device))
-
-
-def alias(shard: jax.Array) -> jax.Array:
-    """JAX keeps the host's copy for as long as the array object lives, so this one is ours."""
-    return jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
-
-
-_warned: set[str] = set()
-
-
-def warn_once(message: str, error: Exception) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        logger.warning("%s. %s", message, str(error).partition("\n")[0])
+    sending.to_the_host(planned, take, wave_size, is_streaming=is_streaming)
+    return results

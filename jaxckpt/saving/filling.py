@@ -1,25 +1,36 @@
 """Puts a described state's arrays into the files that the plan gives this host."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from jaxckpt.arrays.boxes import whole
 from jaxckpt.arrays.lazy import LazyArray, Request
 from jaxckpt.devices import collectives, shardings
 from jaxckpt.devices.transfers import DeviceArray
 from jaxckpt.format.array_file import ArrayFile, FilledFile
-from jaxckpt.saving.describe import Description
+from jaxckpt.saving.describe import ArrayLeaf, Description
 from jaxckpt.saving.plan import Batch
 
 
-def filled(batch: Batch, description: Description) -> tuple[list[FilledFile], list[FilledFile]]:
-    """Its fitting files and its overflow. Gathering is a collective, so all hosts call this."""
+def filled(
+    batch: Batch, description: Description, differing: Set[LazyArray] | None = None
+) -> tuple[list[FilledFile], list[FilledFile]]:
+    """Its fitting files and its overflow. Gathering is a collective, so all hosts call this.
+
+    `differing` has the arrays whose replicas differ. If it is given, the others can leave through
+    any of their devices.
+    """
     arrays: dict[int, LazyArray] = {}
+    for number, leaf in enumerate(description.arrays):
+        array = leaf.array
+        if type(array) is DeviceArray and not array.is_in_place and leaf.value is not None:
+            is_equal = _has_equal_replicas(leaf, description, differing)
+            arrays[number] = array.on_all_devices_of(leaf.value, has_equal_replicas=is_equal)
     for number in batch.gathered:
         leaf = description.arrays[number]
-        copies = shardings.local_shards(collectives.gathered(leaf.value)).values()
-        arrays[number] = DeviceArray.of(
-            leaf.array.members(), {whole(leaf.array.shape): each for each in copies}
-        )
+        copies = shardings.shard_on_each_device(collectives.gathered(leaf.value))
+        # The devices take turns. A cut would take a program for each batch.
+        shards = {whole(leaf.array.shape): copies[number % len(copies)]} if copies else {}
+        arrays[number] = DeviceArray.of(leaf.array.members(), shards)
 
     def fill(files: Sequence[ArrayFile]) -> list[FilledFile]:
         leaves = description.arrays
@@ -35,3 +46,15 @@ def filled(batch: Batch, description: Description) -> tuple[list[FilledFile], li
         ]
 
     return fill(batch.fitting), fill(batch.overflow)
+
+
+def _has_equal_replicas(
+    leaf: ArrayLeaf, description: Description, differing: Set[LazyArray] | None
+) -> bool:
+    """Arrays in a `PerHost` or a pickled object have not been compared one by one."""
+    return (
+        differing is not None
+        and leaf.array not in differing
+        and leaf.reach != "own"
+        and leaf.array not in description.object_arrays
+    )

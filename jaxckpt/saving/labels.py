@@ -113,11 +113,12 @@ def _numbers(value: Any) -> Array | None:
         return None
     if array.kind == "torch":
         return torch_to_numpy(value, array)
-    if isinstance(value, jax.Array) and not (
-        value.is_fully_addressable or value.is_fully_replicated
-    ):
-        return np.stack([np.asarray(shard.data) for shard in value.addressable_shards])
-    return np.asarray(value)
+    if not isinstance(value, jax.Array):
+        return np.asarray(value)
+    # Unlike `np.asarray`, `device_get` passes a transfer guard.
+    if value.is_fully_addressable or value.is_fully_replicated:
+        return np.asarray(jax.device_get(value))
+    return np.stack(jax.device_get([shard.data for shard in value.addressable_shards]))
 
 
 def _metric(leaf: Leaf) -> float:

@@ -73,7 +73,9 @@ def _is_split(value: Any) -> bool:
 
 def _partial_sum(array: jax.Array) -> PartialSum:
     # Of the devices that hold the same shard, only one counts, on whichever host it is.
-    own = [np.asarray(shard.data) for shard in array.addressable_shards if shard.replica_id == 0]
+    own = jax.device_get(
+        [shard.data for shard in array.addressable_shards if shard.replica_id == 0]
+    )
     with np.errstate(invalid="ignore", over="ignore"):
         total = sum(float(values.astype(np.float64).sum()) for values in own)
     whole_size = None if array.is_fully_addressable else array.size

@@ -11,14 +11,12 @@ from jaxckpt.arrays.lazy import Request, read_all
 from jaxckpt.arrays.streaming import Content
 from jaxckpt.buffers import MIB, PAGE, Array, Bytes, allocate
 from jaxckpt.devices import transfers
+from jaxckpt.devices.host_copies import WORTH_A_THREAD, copy_all
 from jaxckpt.format.array_file import FilledFile
-from jaxckpt.threads import CORES, IO_THREADS, run_all
 
 Staging: TypeAlias = Literal["auto", "host", "device"]
 
 _MOST_WORKING_MEMORY = 512 * MIB
-_TASK_SIZE = 8 * MIB
-_WORTH_A_THREAD = MIB // 4
 
 
 class Budget(NamedTuple):
@@ -59,18 +57,26 @@ class Stager:
         """On each device: what is free beside a step, and our last copy. None before any save."""
 
     def stage(
-        self, fitting: list[FilledFile], overflow: list[FilledFile], *, is_gathered: bool
+        self,
+        fitting: list[FilledFile],
+        overflow: list[FilledFile],
+        part_size: int = 256 * MIB,
+        *,
+        is_gathered: bool,
     ) -> Staged:
-        """Gathered arrays take no room on the devices, and each batch of them memory of its own."""
+        """`part_size` is the most that a stream reads at a time, and that a device sends in a wave.
+
+        Gathered arrays take no room on the devices, and each batch of them memory of its own.
+        """
         buffer: list[Bytes] = []
         staging = "host" if is_gathered else self._staging
         if staging == "device":
-            copied = _on_devices(fitting + overflow)
+            copied = _on_devices(fitting + overflow, part_size)
             fitting, overflow = copied[: len(fitting)], copied[len(fitting) :]
-        elif staging == "auto" and overflow and self._has_room(overflow):
-            overflow = _on_devices(overflow)
+        elif staging == "auto" and overflow and self._has_room(overflow, part_size):
+            overflow = _on_devices(overflow, part_size)
         if not is_gathered:
-            fitting, buffer = self._in_buffer(fitting)
+            fitting, buffer = self._in_buffer(fitting, part_size)
         fitting = _replaced(fitting, _is_borrowed, read_all)
         borrowed: list[FilledFile] = []
         safe: list[FilledFile] = []
@@ -81,11 +87,11 @@ class Stager:
     def reuse(self, buffer: list[Bytes]) -> None:
         self._spare = buffer
 
-    def _has_room(self, files: list[FilledFile]) -> bool:
+    def _has_room(self, files: list[FilledFile], part_size: int) -> bool:
         if self._room is None:  # No step may have run yet, so its peak is not known.
             self._room = {}
             return False
-        needed = transfers.device_bytes(filter(_can_stay_on_devices, _contents(files)))
+        needed = transfers.device_bytes(filter(_can_stay_on_devices, _contents(files)), part_size)
         for device in needed:
             # The peak may include our last copy, but it never shows more room than it did before.
             free, copied = self._room.get(device, (math.inf, 0))
@@ -94,33 +100,60 @@ class Stager:
             self._room |= {device: (self._room[device][0], size) for device, size in needed.items()}
         return fits
 
-    def _in_buffer(self, files: list[FilledFile]) -> tuple[list[FilledFile], list[Bytes]]:
-        """Copies what is in host memory. Each copy sits in its page as it will in its file."""
+    def _in_buffer(
+        self, files: list[FilledFile], part_size: int
+    ) -> tuple[list[FilledFile], list[Bytes]]:
+        """Copies what is in host memory or on JAX's devices.
+
+        Each copy sits in its page as it will in its file. But where JAX allocates the host's copy
+        by itself, as on a TPU, that copy is the snapshot.
+        """
         files = [FilledFile(file.layout, list(file.contents)) for file in files]
-        places, end = [], 0
+        in_memory: list[tuple[Any, int, Array, int]] = []
+        on_devices: list[tuple[Any, int, int | None]] = []
+        end = 0
         for layout, contents in files:
             for number, content in enumerate(contents):
-                if _is_borrowed(content) and (view := content[0].view(content[1])) is not None:
-                    if view.nbytes >= _WORTH_A_THREAD:
-                        end += (layout.starts[number] - end) % PAGE
-                    places.append((contents, number, view, end))
-                    end += view.nbytes
+                if not isinstance(content, Request) or content.array.is_snapshot:
+                    continue
+                view = content.array.view(content.box)
+                if view is None and not transfers.passes_through_a_window(content):
+                    if isinstance(content.array, transfers.DeviceArray):
+                        on_devices.append((contents, number, None))
+                    continue
+                size = content.nbytes if view is None else view.nbytes
+                if size >= WORTH_A_THREAD:
+                    end += (layout.starts[number] - end) % PAGE
+                if view is None:
+                    on_devices.append((contents, number, end))
+                else:
+                    in_memory.append((contents, number, view, end))
+                end += size
         spare, self._spare = self._spare, []
         if not spare or not end <= spare[0].size <= 2 * end + 64 * MIB:
             spare.clear()
             # Room to grow is free until it is touched.
             spare.append(allocate(end + end // 64, inherit=False))
-        tasks: list[tuple[Array, Array]] = []
-        for copies, number, view, start in places:
-            target = np.ndarray(view.shape, view.dtype, spare[0], start)
-            copies[number] = target  # type: ignore[index]
-            if view.nbytes < _WORTH_A_THREAD:
-                target[...] = view
-                continue
-            parts = boxes.split(boxes.whole(view.shape), max(1, _TASK_SIZE // view.itemsize))
-            tasks += [(target[at], view[at]) for at in map(boxes.box_index, parts)]
-        run_all(lambda task: task[0].__setitem__(..., task[1]), tasks, min(CORES, IO_THREADS))
+        pairs = []
+        for copies, number, view, start in in_memory:
+            copies[number] = np.ndarray(view.shape, view.dtype, spare[0], start)
+            pairs.append((copies[number], view))
+        copy_all(pairs)
+        if on_devices:
+            _fetch(on_devices, spare[0], part_size)
         return files, spare
+
+
+def _fetch(places: Sequence[tuple[Any, int, int | None]], buffer: Bytes, part_size: int) -> None:
+    """Each place is a file's contents, the number of a request in them, and a start in `buffer`."""
+    requests = [contents[number] for contents, number, _ in places]
+    targets: list[Array | None] = []
+    for (array, box), (_, _, start) in zip(requests, places, strict=True):
+        shape = boxes.box_shape(box) if box else array.shape
+        targets.append(None if start is None else np.ndarray(shape, array.dtype, buffer, start))
+    fetched = transfers.copied_to_the_host(requests, targets, part_size)
+    for (contents, number, _), values in zip(places, fetched, strict=True):
+        contents[number] = values
 
 
 def _is_borrowed(content: Content) -> bool:
@@ -135,10 +168,11 @@ def _contents(files: Sequence[FilledFile]) -> Iterator[Any]:
     return (content for file in files for content in file.contents)
 
 
-def _on_devices(files: list[FilledFile]) -> list[FilledFile]:
-    return _replaced(
-        files, _can_stay_on_devices, lambda each: transfers.copied_on_devices(each) or each
-    )
+def _on_devices(files: list[FilledFile], part_size: int) -> list[FilledFile]:
+    def copy(requests: list[Request]) -> list[Request]:
+        return transfers.copied_on_devices(requests, part_size) or requests
+
+    return _replaced(files, _can_stay_on_devices, copy)
 
 
 def _replaced(
