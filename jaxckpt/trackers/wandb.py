@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from jaxckpt.cluster.workers import wandb_helper
 from jaxckpt.errors import NotFoundError
 from jaxckpt.redaction import redact
 from jaxckpt.storage import Location, Path
@@ -175,7 +176,8 @@ class WandbTracker(BaseTracker):
     def _outliving_the_helper(self) -> Iterator[None]:
         """Ends the block without an error if W&B's helper process has died."""
         try:
-            yield
+            with wandb_helper.raising_errors():
+                yield
         except self._helper_errors:
             if not self._is_helper_dead:
                 _logger.warning("W&B's helper process has ended. The job goes on without W&B.")
