@@ -15,6 +15,7 @@ from jaxckpt.interop.zarr_trees import (
     array_paths,
     file_names,
     folder_names,
+    is_array,
     leads_to_an_array,
     open_arrays,
 )
@@ -39,10 +40,10 @@ def _matches(folder: Location, entries: Sequence[Entry]) -> bool:
     # T5X's and early Orbax's steps also have a folder for each array, beside this file.
     if "checkpoint" in file_names(entries):
         return False
-    has_joined_keys = any("~" in name.strip("~") for name in folder_names(entries))
-    if not has_joined_keys and not STEP_FOLDER.fullmatch(folder.name):
-        return False
-    return leads_to_an_array(folder, entries)
+    if STEP_FOLDER.fullmatch(folder.name):
+        return leads_to_an_array(folder, entries)
+    joined = [name for name in folder_names(entries) if "~" in name.strip("~")]
+    return bool(joined) and is_array((folder / joined[0]).entries())
 
 
 def _why_unfinished(folder: Location, entries: Sequence[Entry]) -> str | None:
@@ -53,8 +54,7 @@ def _why_unfinished(folder: Location, entries: Sequence[Entry]) -> str | None:
     if newest is None:
         return (
             f"No {own['series']}-LAST beside it names a step: its save did not finish, or a copy "
-            f"left out that file. If it is whole, write {folder.name[own.start('step') :]} into "
-            "that file."
+            "left out that file. If the folder is whole, give its own path."
         )
     if newest.name == folder.name:
         return None
@@ -67,6 +67,11 @@ def _why_unfinished(folder: Location, entries: Sequence[Entry]) -> str | None:
     if is_saved_again or folder_names(entries) != folder_names(newest.entries()):
         return "Its save or its deletion was interrupted."
     return None
+
+
+def _has_no_pointer(folder: Location) -> bool:
+    own = STEP_FOLDER.fullmatch(folder.name)
+    return own is None or newest_of(folder.parent / own["series"]) is None
 
 
 def _step_of(name: str) -> int:
@@ -83,5 +88,9 @@ def _open(folder: Location, entries: Sequence[Entry]) -> ForeignCheckpoint:
 
 
 BIG_VISION = ZarrTool(
-    title="big_vision", matches=_matches, why_unfinished=_why_unfinished, open=_open
+    title="big_vision",
+    matches=_matches,
+    why_unfinished=_why_unfinished,
+    open=_open,
+    may_be_a_copy=_has_no_pointer,
 )

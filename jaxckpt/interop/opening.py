@@ -59,7 +59,8 @@ def is_laid_out_as_one(folder: Location) -> bool:
 
 def _open_zarr_tree(layout: Layout) -> Checkpoint:
     assert layout.tool is not None
-    if reason := layout.why_unfinished():
+    reason = layout.why_unfinished()
+    if reason and not layout.tool.may_be_a_copy(layout.location):
         raise CorruptError(reason)
     with explained(layout.location, f"{layout.tool.title} checkpoint"):
         return layout.tool.open(layout.location, layout.entries)

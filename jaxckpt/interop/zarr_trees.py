@@ -30,6 +30,8 @@ class ZarrTool:
     why_unfinished: Callable[[Location, Sequence[Entry]], str | None]
     """Returns None for a finished save, or else sentences that say what is lacking."""
     open: Callable[[Location, Sequence[Entry]], ForeignCheckpoint]
+    may_be_a_copy: Callable[[Location], bool] = lambda folder: False
+    """Says whether the mark of its end lay outside the folder, and is gone. It opens if named."""
 
 
 def file_names(entries: Sequence[Entry]) -> set[str]:

@@ -87,6 +87,38 @@ def test_an_index_that_does_not_fit_its_files_is_refused(sharded, old, new, mess
     assert caught.type.__module__ == "jaxckpt.errors"
 
 
+@pytest.mark.parametrize("stale", ["index and shards", "index", "shards", "index of PyTorch"])
+@pytest.mark.parametrize("name", ["model", "checkpoint-5"])
+def test_a_model_in_one_file_wins_over_a_stale_set(sharded, stale, name):
+    folder = sharded.parent / name
+    folder.mkdir()
+    for file in sharded.parent.glob("model[-.]*"):
+        if ("index" if file == sharded else "shards") in stale:
+            file.rename(folder / file.name)
+    if stale == "index of PyTorch":
+        (folder / sharded.name).rename(folder / "pytorch_model.bin.index.json")
+    save_file({"a": GRID}, folder / "model.safetensors")
+    assert_same(jaxckpt.load(folder), {"a": GRID})
+
+
+def test_an_index_that_lists_the_one_file_among_others_is_not_stale(sharded):
+    first = "model-00001-of-00002.safetensors"
+    (sharded.parent / first).rename(sharded.parent / "model.safetensors")
+    sharded.write_text(sharded.read_text().replace(first, "model.safetensors"))
+    assert_same(jaxckpt.load(sharded.parent), {"a": GRID + 97, "b": GRID + 98})
+
+
+def test_what_an_index_omits_is_read_from_the_shards(sharded):
+    first, second = (sharded.parent / f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
+    save_file({"a": GRID, "c": GRID + 2}, first)
+    save_file({"a": GRID * 0, "b": GRID + 1}, second)
+    sharded.write_text(json.dumps({"weight_map": {"a": first.name}}))
+    assert_same(jaxckpt.load(sharded.parent), {"a": GRID, "b": GRID + 1, "c": GRID + 2})
+    save_file({"c": GRID}, second)
+    with pytest.raises(CorruptError, match="omits 'c'"):
+        jaxckpt.load(sharded.parent)
+
+
 def test_shards_without_their_index_are_not_taken_for_steps(sharded):
     sharded.unlink()
     with pytest.raises(CorruptError, match="index"):

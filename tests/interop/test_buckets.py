@@ -8,6 +8,7 @@ from jaxckpt.storage import locate
 from tests.interop.examples import GRID
 from tests.interop.reading import CORPUS, SAMPLES, assert_same
 from tests.interop.writing import write_t5x
+from tests.interop.zarr_runs import axlearn, big_vision, levanter, levanter_ocdbt
 from tests.storage import servers
 
 
@@ -17,6 +18,8 @@ def test_files_and_folders_open_from_a_bucket(tmp_path, monkeypatch):
     folders = [*(CORPUS / name for name in names), SAMPLES / "torch-distributed"]
     folders += [tmp_path / "t5x", tmp_path / "compressed"]
     write_t5x(tmp_path / "t5x/checkpoint_1", {"target": {"w": GRID}})
+    for write in (levanter, levanter_ocdbt, axlearn, big_vision):
+        folders.append(write(tmp_path / write.__name__, 3).parent)
     (tmp_path / "compressed").mkdir()
     leaves = (SAMPLES / "jax0.4.35/leaves.eqx").read_bytes()
     (tmp_path / "compressed/ckpt_1.eqx.xz").write_bytes(lzma.compress(leaves))

@@ -85,6 +85,17 @@ def test_a_line_of_json_before_the_arrays_is_the_metadata(file, settings):
         jaxckpt.load(file, state(0))
 
 
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
+def test_a_newline_may_follow_the_arrays_but_nothing_else(file, newline):
+    arrays = file.read_bytes()
+    for start in (b"", b"{}" + newline):
+        file.write_bytes(start + arrays + newline)
+        assert_equal(jaxckpt.load(file, state(0)), state(1))
+    file.write_bytes(arrays + newline + b"a second model, cut off")
+    with pytest.raises(CorruptError, match="other bytes follow"):
+        jaxckpt.load(file, state(0))
+
+
 def test_it_is_a_step_of_a_run_and_fits_after_compression_and_conversion(tmp_path, file):
     file.with_name("model_8.eqx.gz").write_bytes(gzip.compress(file.read_bytes()))
     eqx.tree_serialise_leaves(file, state(2))

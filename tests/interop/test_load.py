@@ -151,11 +151,14 @@ def test_allow_pickle_gives_real_objects_or_else_the_values(tmp_path):
     assert jaxckpt.load(CORPUS / "stylegan2-jax0.3.15", allow_pickle=True)["state_G"].step > 0
 
 
-def test_a_cut_off_newest_file_falls_back_with_a_warning(tmp_path, caplog):
+def test_a_cut_off_newest_file_stops_a_load_and_a_resume_falls_back(tmp_path, caplog):
     run = shutil.copytree(CORPUS / "flax-msgpack", tmp_path / "run")
     (run / "checkpoint_10").write_bytes((run / "checkpoint_10").read_bytes()[:100])
-    assert_same(jaxckpt.load(run)["params"], read(run / "checkpoint_2")["params"])
-    assert "cut off" in caplog.text
+    with pytest.raises(jaxckpt.CorruptError, match="pass step=2"):
+        jaxckpt.load(run)
+    restored = jaxckpt.Checkpointer(run, read_only=True).restore()
+    assert_same(restored.state["params"], read(run / "checkpoint_2")["params"])
+    assert restored.step == 2 and "cut off" in caplog.text
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -12,6 +13,7 @@ import jaxckpt
 from jaxckpt.arrays.lazy import Request
 from jaxckpt.arrays.lazy import read as read_lazily
 from jaxckpt.errors import CorruptError
+from jaxckpt.interop.zarr import ZarrArray
 from jaxckpt.interop.zarr_chunks import OcdbtStore
 from jaxckpt.storage import locate
 from tests.interop.reading import CORPUS, LFS, SAMPLES, assert_same, opened, read
@@ -79,6 +81,64 @@ def test_sharded_arrays_open_whole_and_in_part(tmp_path, ocp, use_ocdbt, use_zar
     with opened(path) as checkpoint:
         part = dict(read_lazily([Request(checkpoint.tree["table"], ((3, 6), (290, 310)))]))
     assert_same(part[0], TABLE[3:6, 290:310])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("saved_as", [(), ("x",), (None, "x")])
+def test_a_chunk_is_decoded_once_for_all_devices(tmp_path, ocp, monkeypatch, saved_as, dtype):
+    mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("x", "y"))
+    table = jax.device_put(TABLE, NamedSharding(mesh, PartitionSpec(*saved_as)))
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler()).save(tmp_path / "a", {"table": table})
+    decoded, decode = [], ZarrArray._decode
+
+    def counted(array, key, *others):
+        decoded.append(key)
+        decode(array, key, *others)
+
+    monkeypatch.setattr(ZarrArray, "_decode", counted)
+    monkeypatch.setattr("jaxckpt.transforms.cast.BATCH_SIZE", 100)
+    sharding = NamedSharding(mesh, PartitionSpec(("x", "y")))
+    like = {"table": jax.ShapeDtypeStruct(TABLE.shape, dtype, sharding=sharding)}
+    loaded = jaxckpt.load(tmp_path / "a", like, dtypes="template")
+    assert_same(np.asarray(loaded["table"]), TABLE.astype(dtype))
+    assert 0 < len(decoded) == len(set(decoded))
+
+
+@pytest.mark.parametrize("has_step_metadata", [True, False])
+def test_an_empty_or_missing_custom_item_is_no_damage(tmp_path, ocp, has_step_metadata):
+    class JsonLinesHandler(ocp.CheckpointHandler):
+        def save(self, directory, args):
+            pass
+
+        def restore(self, directory, args=None):
+            pass
+
+    @ocp.args.register_with_handler(JsonLinesHandler, for_save=True, for_restore=True)
+    @dataclasses.dataclass
+    class Nothing(ocp.args.CheckpointArgs):
+        pass
+
+    with ocp.CheckpointManager(tmp_path) as manager:
+        state = ocp.args.PyTreeSave({"table": TABLE})
+        manager.save(7, args=ocp.args.Composite(state=state, dataset=Nothing()))
+    if not has_step_metadata:
+        (tmp_path / "7/_CHECKPOINT_METADATA").unlink()
+    like = {"state": {"table": TABLE * 0}}
+    assert_same(jaxckpt.load(tmp_path, like), {"state": {"table": TABLE}})
+    if has_step_metadata:
+        shutil.rmtree(tmp_path / "7/dataset")
+        assert_same(jaxckpt.load(tmp_path, like), {"state": {"table": TABLE}})
+
+
+@pytest.mark.parametrize("name", ["orbax-0.2.3/3", "orbax-new/2"])
+def test_folders_that_a_user_added_change_nothing(tmp_path, name):
+    step = shutil.copytree(CORPUS / name, tmp_path / "3")
+    expected = read(step)
+    for folder in ("empty", "samples_64/seed/0", "notes"):
+        (step / folder).mkdir(parents=True)
+    (step / "notes/todo.json").write_text("not JSON")
+    assert_same(read(step), expected)
+    assert jaxckpt.info(tmp_path).step == 3
 
 
 def test_a_step_of_todays_manager_opens(tmp_path, ocp):

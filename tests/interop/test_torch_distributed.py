@@ -117,7 +117,7 @@ def test_damage_is_named_and_a_run_falls_back(tmp_path, step, name, change, mess
     with pytest.raises(CorruptError, match=message):
         jaxckpt.load(step)
     (tmp_path / "step_10.pkl").write_bytes(pickle.dumps({"step": 10}))
-    assert jaxckpt.load(tmp_path) == {"step": 10}
+    assert jaxckpt.Checkpointer(tmp_path, read_only=True).restore().state == {"step": 10}
 
 
 def test_the_file_of_one_rank_is_not_taken_for_its_last_tensor(step):
