@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
+
+import jax
 
 import jaxckpt
 from jaxckpt.compat._runs import (
@@ -11,11 +13,11 @@ from jaxckpt.compat._runs import (
     beside,
     first_sound,
     is_ours,
-    logger,
     newest_first,
     save_anew,
 )
 from jaxckpt.storage import Location, Path, locate
+from jaxckpt.tree.stored_types import Opaque
 
 __all__ = [
     "get_latest_checkpoint",
@@ -28,6 +30,22 @@ __all__ = [
 _OLD_NAME = r"ckpt_([0-9]+)\.pickle"
 _REPLICATED = ("state_G", "state_D", "pl_mean")
 _STATES = (*_REPLICATED, "params_ema_G")
+_ADD_LIKE = (
+    "The code in an old checkpoint never runs, so its states are plain values. To train on, pass "
+    'the fresh ones: load_checkpoint(path, like={"state_G": state_G, "state_D": state_D}).'
+)
+
+
+class _UnloadedFunction(Opaque):
+    """Stands for a function in an old file. Each way to train with it says what to add."""
+
+    def __repr__(self) -> str:  # JAX quotes this when it refuses a leaf.
+        return f"<{self.description}. {_ADD_LIKE}>"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise jaxckpt.UnsupportedError(f"{self.description} was not loaded. {_ADD_LIKE}")
+
+    __call__ = __array__ = _refuse
 
 
 def save_checkpoint(
@@ -125,7 +143,7 @@ def load_checkpoint(filename: Path, like: Mapping[str, Any] | None = None) -> di
         filename: What `get_latest_checkpoint` returned, or one of the old helper's files.
         like: Fresh values, with no device axis, for any of `state_G`, `state_D`, `params_ema_G` and
             `pl_mean`. These come back in its classes. An old file needs this to give working
-            `TrainState`s, as its code never runs.
+            `TrainState`s, as its code never runs. Without it, training with them raises.
 
     Returns:
         A dict from `state_G` to `fid_score`, with no device axis.
@@ -156,17 +174,19 @@ def load_checkpoint(filename: Path, like: Mapping[str, Any] | None = None) -> di
     if templates:
         others = [name for name in loaded if name not in templates]
         loaded |= jaxckpt.load(path, templates, skip=others, allow_pickle=is_ours(checkpoint))
-    elif not is_ours(checkpoint):
-        logger.warning(
-            "%s is an old file, whose code never runs: its states are plain values. "
-            "For working TrainStates, pass like={'state_G': ..., 'state_D': ...}.",
-            path,
-        )
+    if not is_ours(checkpoint):
+        for name in ("state_G", "state_D"):
+            if name in loaded and name not in templates:
+                loaded[name] = jax.tree.map(_explaining_its_use, loaded[name])
     # A Namespace that was not unpickled is a kind of dict.
     config = loaded.get("config")
     if isinstance(config, dict) and type(config) is not dict:
         loaded["config"] = argparse.Namespace(**config)
     return loaded
+
+
+def _explaining_its_use(leaf: Any) -> Any:
+    return _UnloadedFunction(leaf.description) if isinstance(leaf, Opaque) else leaf
 
 
 def pickle_dump(obj: Any, filename: Path) -> None:

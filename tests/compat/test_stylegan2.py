@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import jax_utils
 from flax.training.dynamic_scale import DynamicScale
 
 import jaxckpt
@@ -80,6 +81,13 @@ def test_a_program_resumes_from_files_that_dill_cannot_open(tmp_path, case, step
     old = stylegan2.load_checkpoint(file)
     assert (file, old["step"]) == (str(folder / f"ckpt_{step}.pickle"), step)
     assert type(old["config"]) is argparse.Namespace and old["config"].z_dim == 8
+    for without_like in (
+        lambda: train(folder, step + 3),
+        lambda: jax_utils.replicate(old["state_D"]),
+        lambda: old["state_G"].apply_mapping(),
+    ):
+        with pytest.raises((TypeError, jaxckpt.UnsupportedError), match=r"path, like=\{"):
+            without_like()
 
     def fresh(kind, values, *names):
         fields = {
