@@ -46,7 +46,7 @@ def test_ls_on_a_folder_of_runs_lists_them_beside_its_checkpoints(run, tmp_path)
     assert [each["format"] for each in listed["steps"]] == ["safetensors"]
 
 
-def test_ls_shows_a_damaged_manifest_and_an_unfinished_step(run):
+def test_ls_shows_a_damaged_manifest_and_a_missing_one(run):
     flip_a_bit(step_folder(run, 20), "manifest.json", 100)
     (step_folder(run, 30) / "manifest.json").unlink()
     listed = cli_json("ls", run, status=1)
@@ -54,7 +54,7 @@ def test_ls_shows_a_damaged_manifest_and_an_unfinished_step(run):
         (10, "ok"),
         (20, "damaged"),
     ]
-    assert listed["unfinished"] == [30]
+    assert (listed["unfinished"], listed["without_manifest"]) == ([], [30])
 
 
 @pytest.mark.parametrize(
