@@ -7,12 +7,14 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
+from jaxckpt.arrays.lazy import LazyArray
 from jaxckpt.arrays.streaming import Progress, unwatched
 from jaxckpt.cluster import Cluster
 from jaxckpt.cluster.pipe import Pipe
+from jaxckpt.devices.programs import allowing_transfers
 from jaxckpt.errors import HostError, StorageError, UnsupportedError
 from jaxckpt.format import names
 from jaxckpt.format.array_file import FilledFile
@@ -147,7 +149,7 @@ class Saver:
                     cluster, agreement, plan, all_can_read=is_shared, batch_size=batch_size
                 )
             snapshot = (
-                self._snapshot(agreement, plan, history, prospect, is_shared)
+                self._snapshot(agreement, plan, history, prospect, is_shared, differences.arrays)
                 if must_write
                 else None
             )
@@ -163,6 +165,7 @@ class Saver:
         history: History | None,
         prospect: Prospect,
         is_shared: bool,
+        differing: Set[LazyArray],
     ) -> _Snapshot:
         """What does not fit is written now, so the background never sees the caller's arrays."""
         cluster, description, attempt = self._cluster, agreement.description, agreement.attempt
@@ -174,11 +177,13 @@ class Saver:
 
         def take(batch: Batch) -> int:
             size = self._forwarded_size(description, own) if is_forwarded and cluster.index else 0
-            fitting, overflow = filled(batch, description)
+            fitting, overflow = filled(batch, description, differing)
             if not batch.gathered:
                 written.extend(self._link_in_the_call(agreement, fitting, reuse))
                 fitting = _without(fitting, written)
-            staged = self.stager.stage(fitting, overflow, is_gathered=bool(batch.gathered))
+            staged = self.stager.stage(
+                fitting, overflow, writer.batch_size, is_gathered=bool(batch.gathered)
+            )
             with self._writing_to(attempt):
                 written.extend(_reuse_or_write(writer, staged.borrowed, reuse))
             kept.safe.extend(staged.safe)
@@ -331,20 +336,23 @@ def save_alone(
 ) -> None:
     """In the calling process and thread, so it takes no snapshot."""
     cluster = Cluster()
-    with collection_paused():
+    with collection_paused(), allowing_transfers():
         wishes = Wishes(writes_in_the_call=True)
         agreement = agree(cluster, single, lambda: (step, describe()), lambda _: labels, wishes)
         if single.is_one_file:
             differences = find_differences(cluster, agreement.description)
             description = with_scopes(agreement.description, differences, cluster, is_shared=True)
             warn_of_those_left_out(description, set())
-            _save_as_one_file(single, agreement._replace(description=description), progress)
+            agreement = agreement._replace(description=description)
+            _save_as_one_file(single, agreement, differences.arrays, progress)
         else:
             saver = Saver(cluster, single, Budget(0, working), pulse=Pulse(progress))
             saver.stage(agreement).finish(lambda committed: None)
 
 
-def _save_as_one_file(single: Single, agreement: Agreement, progress: Progress) -> None:
+def _save_as_one_file(
+    single: Single, agreement: Agreement, differing: Set[LazyArray], progress: Progress
+) -> None:
     """Here writing and committing are one step, as the manifest is the file's header."""
     description, manifest = agreement.description, agreement.manifest
     plan = plan_one_file(description.arrays)
@@ -356,7 +364,7 @@ def _save_as_one_file(single: Single, agreement: Agreement, progress: Progress) 
         report = _Report(manifest.token, manifest_entry([file], own), nonfinite=nonfinite)
         return _completed(manifest, common, [report])
 
-    (file,) = filled(plan.batches[0], description)[1]
+    (file,) = filled(plan.batches[0], description, differing)[1]
     write_one_file(single.location, file, manifest_for, progress, replace=single.overwrite)
 
 
