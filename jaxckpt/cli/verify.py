@@ -15,7 +15,7 @@ from jaxckpt.errors import (
     StorageError,
     UnsupportedError,
 )
-from jaxckpt.run import listing
+from jaxckpt.run import leftovers
 from jaxckpt.run.choosing import Choice, choose
 from jaxckpt.run.finding import open_choice
 from jaxckpt.storage import Location
@@ -59,9 +59,7 @@ def run(args: argparse.Namespace) -> Report:
             "no checksums, so a changed value can go unnoticed."
         )
     checked = {each.step for each in choices}
-    unfinished = (
-        [] if choice else [step for step in listing.step_entries(path) if step not in checked]
-    )
+    unfinished = [] if choice else leftovers.unlisted_steps(path, checked)
     if unfinished:
         lines.append(f"Not checked, as unfinished or set aside: {', '.join(map(str, unfinished))}.")
     status = FOUND if "damaged" in statuses else BAD_INPUT if "unreadable" in statuses else OK

@@ -110,6 +110,7 @@ def test_axlearns_steps_outlive_our_run_in_the_same_folder(tmp_path):
     cli("prune", tmp_path, "--unfinished", "--keep_last", 1, "--yes")
     assert contents(tmp_path).items() >= before.items()
     assert cli_json("ls", tmp_path)["unfinished"] == []
+    assert cli_json("verify", tmp_path)["unfinished"] == []
 
 
 def test_axlearns_iterators_need_no_counterpart(tmp_path):
