@@ -15,7 +15,7 @@ from jaxckpt.arrays.naming import summary
 from jaxckpt.arrays.placement import Placement, is_whole_on, on_host
 from jaxckpt.arrays.spec import ArraySpec, SpecMembers
 from jaxckpt.cluster import job_size
-from jaxckpt.devices import shardings
+from jaxckpt.devices import meshes, shardings
 from jaxckpt.devices.programs import apart_from_the_callers
 from jaxckpt.devices.torch_tensors import TorchArray
 from jaxckpt.devices.transfers import DeviceArray
@@ -223,6 +223,12 @@ class _Walk:
         self, tree: Any, in_objects: Sequence[Any], pickled: bytes | None
     ) -> Description:
         check_text_fits(self.texts)
+        placed = meshes.shardings_of(
+            (each.name, each.value)
+            for each in self._arrays
+            if each.array.kind == "jax"
+            and not (each.has_device_axis or isinstance(each.value, LazyArray))
+        )
         object_arrays = []
         for number, value in enumerate(in_objects):
             object_arrays.append(self._array(f"__objects__/{number}", value))
@@ -242,7 +248,7 @@ class _Walk:
             pickled,
             self._flats,
             self.is_keyed,
-            provenance_of(self._flats.values()).to_plain(),
+            (provenance_of(self._flats.values()) | placed).to_plain(),
         )
 
     def check_all_replicated_are_in(self, flat: Flat) -> None:

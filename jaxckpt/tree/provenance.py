@@ -1,18 +1,21 @@
 """What a checkpoint records of its state beyond the leaves. docs/format.md specifies it."""
 
 import dataclasses
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from jaxckpt.errors import CorruptError
+from jaxckpt.tree import saved_shardings
 from jaxckpt.tree.keys import longest_prefix, moved
+from jaxckpt.tree.saved_shardings import SavedSharding
 
 _BY_NAME = {"statics": dict, "classes": list, "orders": list, "started_as": dict}
 
 
 @dataclasses.dataclass
 class Provenance:
-    """Every member is made of plain values, and the dicts go by the names of nodes."""
+    """The dicts go by the names of nodes."""
 
     statics: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     """The static values of each object, by attribute, as `static_values` stores them."""
@@ -28,6 +31,10 @@ class Provenance:
     """The rules of `skip` and `rename` that a `resume` has applied on the way to this state."""
     has_start: bool = False
     """The job had a template, so `changed` is complete. `jaxckpt.save` cannot know."""
+    shardings: dict[str, SavedSharding] = dataclasses.field(default_factory=dict)
+    """Of the JAX arrays that were committed to their devices."""
+    device_count: int = 0
+    """Of the job that saved. If it is 0, `shardings` may be incomplete."""
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any], where: object = "The checkpoint") -> Self:
@@ -48,6 +55,13 @@ class Provenance:
             if not _holds_only(plain.get(name, []), list, str):
                 raise CorruptError(f"{where} has no valid manifest: its {name} is malformed.")
             members[name] = set(plain.get(name, []))
+        try:
+            members["shardings"] = saved_shardings.from_plain(plain.get("shardings", []))
+            members["device_count"] = operator.index(plain.get("device_count", 0))
+        except (ValueError, TypeError, LookupError) as error:
+            raise CorruptError(
+                f"{where} has no valid manifest: its shardings are malformed."
+            ) from error
         return cls(**members, has_start=bool(plain.get("has_start")))
 
     @classmethod
@@ -61,7 +75,7 @@ class Provenance:
     def beyond(self, first: "Provenance") -> "Provenance":
         """Returns what must be added to another host's to get this one."""
         members: dict[str, Any] = {}
-        for member in _BY_NAME:
+        for member in (*_BY_NAME, "shardings"):
             own, others = getattr(self, member), getattr(first, member)
             members[member] = {name: each for name, each in own.items() if others.get(name) != each}
         return Provenance(**members, changed=self.changed - first.changed)
@@ -70,11 +84,15 @@ class Provenance:
         members = {name: getattr(self, name) for name in _BY_NAME}
         members |= {"changed": sorted(self.changed), "applied": sorted(self.applied)}
         members["has_start"] = self.has_start and bool(self.statics)
+        members["shardings"] = saved_shardings.to_plain(self.shardings)
+        members["device_count"] = self.device_count
         return {name: member for name, member in members.items() if member}
 
     def __or__(self, other: "Provenance") -> "Provenance":
         names = (field.name for field in dataclasses.fields(self))
-        return Provenance(**{name: getattr(self, name) | getattr(other, name) for name in names})
+        joined = Provenance(**{name: getattr(self, name) | getattr(other, name) for name in names})
+        joined.device_count = other.device_count or self.device_count
+        return joined
 
     def moved(self, prefixes: Mapping[str, str]) -> "Provenance":
         """Returns it under new names. What lies under none of the prefixes is left out."""
@@ -83,15 +101,13 @@ class Provenance:
             return longest_prefix(name, prefixes) is not None
 
         members: dict[str, Any] = {}
-        for member in _BY_NAME:
+        for member in (*_BY_NAME, "shardings"):
             by_name = getattr(self, member)
             # What has moved goes last, and so replaces what was in its place.
             names = sorted(filter(is_kept, by_name), key=lambda n: moved(n, prefixes) != n)
             members[member] = {moved(name, prefixes): by_name[name] for name in names}
         changed = {moved(name, prefixes) for name in self.changed if is_kept(name)}
-        return Provenance(
-            **members, changed=changed, applied=self.applied, has_start=self.has_start
-        )
+        return dataclasses.replace(self, **members, changed=changed)
 
 
 def prefixes_of(moves: Iterable[tuple[str, str]]) -> dict[str, str]:
