@@ -28,7 +28,7 @@ import numpy as np
 
 from jaxckpt import flax_versions, jax_versions
 from jaxckpt.arrays.kinds import array_kind
-from jaxckpt.devices.transfers import alias
+from jaxckpt.devices.sending import alias
 from jaxckpt.tree import holders
 from jaxckpt.tree.levels import opener_for
 from jaxckpt.tree.libraries import derives_from

@@ -12,6 +12,7 @@ import jax
 
 from jaxckpt.cluster import Cluster, job_size
 from jaxckpt.cluster.ending import Ending
+from jaxckpt.devices.programs import allowing_transfers
 from jaxckpt.errors import HostError, StorageError, UnsupportedError
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.policy import Keep
@@ -25,6 +26,7 @@ from jaxckpt.saving.describe import Description, Viewpoint, describe_state
 from jaxckpt.saving.failures import Tolerance
 from jaxckpt.saving.labels import Labeller, Labels, plain_step
 from jaxckpt.saving.pipeline import Committed, Pending, Saver
+from jaxckpt.saving.preparing import prepare
 from jaxckpt.saving.staging import Budget, Staging
 from jaxckpt.saving.watchdog import Watchdog
 from jaxckpt.storage import Location
@@ -185,6 +187,17 @@ class Saves:
     def go_on_from(self, step: int) -> None:
         self.last_saved_or_resumed = step
 
+    def prepare(self, state: Any) -> None:
+        """Compiles what a save of such a state needs. All hosts call this together."""
+        options = self._options
+
+        def describe() -> Description:
+            return describe_state(state, options.replicated, options.allow_pickle, self._viewpoint)
+
+        if self.can_write:
+            may_stream = options.host_memory is not None
+            prepare(self._cluster, describe, may_stream=may_stream, gather=options.gather)
+
     def note_first_call(self, step: Any, state: Any, metrics: Any) -> None:
         """Learns how the loop starts, and refuses now what its first save would refuse."""
         self.lineage.see(state)
@@ -216,7 +229,7 @@ class Saves:
         self.has_started_any = True
         self._tolerance.may_fail = may_fail
         try:
-            with collection_paused():
+            with collection_paused(), allowing_transfers():
                 pending, started = self._stage(arguments, overwrite, is_last_chance)
         except StorageError as error:
             self._tolerance.may_fail &= not self._ending.signal
@@ -274,9 +287,12 @@ class Saves:
         self._saver.stager.reuse([])
         self.writer.close()
 
+    @property
+    def _viewpoint(self) -> Viewpoint:
+        return Viewpoint(self._cluster.index, 0 if self._cluster.count > 1 else job_size()[0])
+
     def _describe(self, step: int, arguments: SaveArguments) -> Description:
-        cluster, options = self._cluster, self._options
-        viewpoint = Viewpoint(cluster.index, 0 if cluster.count > 1 else job_size()[0])
+        options, viewpoint = self._options, self._viewpoint
         known = dict(arguments.held_states)
         if step in self._echoes:
             known |= self._echoes[step].true_states()
