@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from jaxckpt.cluster import Cluster
+from jaxckpt.devices.programs import allowing_transfers
 from jaxckpt.errors import CheckpointError
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.restoring.echoes import Echoes
@@ -65,7 +66,8 @@ def restore_together(
             results = []
 
             def work() -> None:
-                with blaming_only(location) if remedies.migrate else contextlib.nullcontext():
+                blaming = blaming_only(location) if remedies.migrate else contextlib.nullcontext()
+                with blaming, allowing_transfers():
                     results.append(stage())
                 if relay:
                     relay.serve_others()

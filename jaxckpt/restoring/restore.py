@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxckpt.cluster import job_size
+from jaxckpt.devices.programs import allowing_transfers
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.gc_pause import collection_paused
@@ -46,6 +47,7 @@ class Unfit(MismatchError):
         self.names = names
 
 
+@allowing_transfers()
 def restore(checkpoint: Checkpoint, like: Any, options: LoadOptions) -> Restored:
     """In this process alone."""
     try:
