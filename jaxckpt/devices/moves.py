@@ -103,7 +103,7 @@ def for_a_stream(moves: Sequence[Move], largest: float) -> list[Move]:
 def first_tile(move: Move) -> Move:
     """Returns the move of one of the equal tiles in which this shard is streamed."""
     size = boxes.volume(move.shard_box) * move.shard.itemsize
-    tile_size = min(_LARGEST_TILE, max(_SMALLEST_CUT, size // 32))
+    tile_size = min(_LARGEST_TILE, max(_SMALLEST_CUT, size // 64))
     return move._replace(box=next(boxes.split(move.shard_box, tile_size // move.shard.itemsize)))
 
 

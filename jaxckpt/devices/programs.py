@@ -95,10 +95,10 @@ def _digests(array: jax.Array, rows: int) -> jax.Array:
     words = lax.bitcast_convert_type(array, np.dtype(f"uint{8 * min(array.itemsize, 4)}"))
     words = words.astype(np.uint32).reshape(rows, -1)
     places = lax.broadcasted_iota(np.uint32, words.shape, 1)
-    sums = [
-        _mixed(words ^ _mixed(places + np.uint32(seed))).sum(axis=1, dtype=np.uint32)
-        for seed in (0x243F6A88, 0xB7E15162)
-    ]
+    terms = [_mixed(words ^ _mixed(places + np.uint32(seed))) for seed in (0x243F6A88, 0xB7E15162)]
+    # One reduction for both sums reads the array once, and compiles in half the time.
+    zeros = [np.uint32(0)] * len(terms)
+    sums = lax.reduce(terms, zeros, lambda one, other: list(map(lax.add, one, other)), [1])
     return jnp.stack(sums, axis=1)
 
 

@@ -60,7 +60,7 @@ class Stager:
         self,
         fitting: list[FilledFile],
         overflow: list[FilledFile],
-        part_size: int = 256 * MIB,
+        part_size: int,
         *,
         is_gathered: bool,
     ) -> Staged:
