@@ -12,7 +12,7 @@ from jaxckpt.errors import Preempted
 
 
 class Ending:
-    """One `Checkpointer`'s part. What decides for several hosts is known to all of them."""
+    """Agrees on the last save with the other hosts, and this process's other `Checkpointer`s."""
 
     def __init__(self, watch: SignalWatch, cluster: Cluster, has_interval: bool) -> None:
         self.watch = watch
@@ -87,7 +87,7 @@ class Ending:
         """Whether this step is to be the last. Not if another in the loop has let it pass."""
         if not self.signal:
             return False
-        # If this one has too, the loop does not count on, and there is no next step to wait for.
+        # If this one has seen the step before, the loop repeats it, and no later step may come.
         return self.has_passed(step) or not self._cluster.together(
             "choose the last step",
             lambda: any(e._last_save is None and e.has_passed(step) for e in self._others()),

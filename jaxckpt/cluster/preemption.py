@@ -12,7 +12,7 @@ from jaxckpt.cluster import workers
 from jaxckpt.cluster.wakeup import WakeupPipe
 
 USUAL_SIGNALS = (signal.SIGTERM,)
-"""This very tuple also stands for SIGHUP, unless the program handles or ignores that."""
+"""The default, known by its identity. It adds SIGHUP, unless the program handles or ignores it."""
 
 
 class SignalWatch:

@@ -16,7 +16,6 @@ import copy
 import enum
 import functools
 import os
-import random
 import types
 import weakref
 from collections.abc import Callable
@@ -29,13 +28,13 @@ import numpy as np
 from jaxckpt import flax_versions, jax_versions
 from jaxckpt.arrays.kinds import array_kind
 from jaxckpt.devices.sending import alias
+from jaxckpt.loop import static_data
+from jaxckpt.loop.static_data import SMALL_ARRAY_BYTES, is_generator
 from jaxckpt.tree import holders
 from jaxckpt.tree.levels import opener_for
 from jaxckpt.tree.libraries import derives_from
 from jaxckpt.tree.per_host import PerHost
 
-SMALL_ARRAY_BYTES = 64 << 10
-"""A NumPy array up to this size is always copied."""
 _SHARE_OF_THE_LOOP = 0.009
 _HEAD_START_SECS = 0.05
 """A short loop has earned almost no time, but would not notice this much either."""
@@ -48,7 +47,6 @@ Node: TypeAlias = Any
 the value itself."""
 
 _EMPTY_SLOT = object()
-_NO_ATTRIBUTES: dict[str, Any] = {}
 _flatten_one_level: Any = jax.tree_util.default_registry.flatten_one_level
 
 
@@ -83,8 +81,10 @@ class TimeBudget:
             earned = (started - self._earned_at) * _SHARE_OF_THE_LOOP
             self._credit_secs = min(self._credit_secs, _HEAD_START_SECS) + earned
             self._earned_at = started
-        # Half a capture is of no use, so one only starts if there is time for all of the last.
-        needed = max(self._expected_secs, self._spent_secs + size / _BYTES_COPIED_PER_SEC)
+        # Half a capture is of no use, so one starts only if the credit covers what the previous one
+        # took. Full credit always allows a new try, as that one may have been slow by chance.
+        expected = min(self._expected_secs, _HEAD_START_SECS)
+        needed = max(expected, self._spent_secs + size / _BYTES_COPIED_PER_SEC)
         if needed - self._spent_secs > self._credit_secs:
             self._expected_secs = needed
             raise CaptureLost("copying its NumPy arrays or iterators at each step takes too long")
@@ -154,16 +154,19 @@ class Capturer:
             return _ref
         is_variable = flax_versions.is_variable(value) and not holders.registered_holder(kind)
         if holder is holders.NNX or is_variable:
-            return functools.partial(self._object, _slots_of(kind))
+            return functools.partial(self._object, _layout_of(kind))
         if holder:
-            return functools.partial(self._stateful, holder, _is_generator(kind))
+            return functools.partial(self._stateful, holder, is_generator(kind))
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
             return self._named_tuple
         if not jax.tree_util.all_leaves([value]):
+            _, static = _flatten_one_level(value)
+            if static_data.copied(static) is not static:
+                return self._pytree_with_mutable_data
             return self._pytree
         if isinstance(value, dict):
-            return functools.partial(self._dict_subclass, _slots_of(kind))
-        return functools.partial(self._object, _slots_of(kind))
+            return functools.partial(self._dict_subclass, _layout_of(kind))
+        return functools.partial(self._object, _layout_of(kind))
 
     def _method_for_leaf(self, kind: type) -> Callable[[Any], Node]:
         if kind is weakref.ref:  # It must not be taken for one of ours.
@@ -208,14 +211,21 @@ class Capturer:
 
     def _pytree(self, node: Any) -> Node:
         children, static = _flatten_one_level(node)
+        if not static_data.is_hashable(static):  # This is far quicker than looking at each part.
+            static = static_data.copied(static)
         return _rebuild_pytree, (type(node), static), self._each(children)
 
-    def _object(self, slots: tuple[str, ...], owner: Any) -> Node:
+    def _pytree_with_mutable_data(self, node: Any) -> Node:
+        children, static = _flatten_one_level(node)
+        return _rebuild_pytree, (type(node), static_data.copied(static)), self._each(children)
+
+    def _object(self, layout: "_Layout", owner: Any) -> Node:
         """For NNX objects and variables, dataclasses and namespaces, which can be shared."""
         seen = self._seen.get(id(owner))
         if seen:
             return seen[1]
-        attributes = getattr(owner, "__dict__", _NO_ATTRIBUTES).copy()
+        has_dict, slots = layout
+        attributes = owner.__dict__.copy() if has_dict else {}
         for name in slots:
             attributes[name] = getattr(owner, name, _EMPTY_SLOT)
         node = _rebuild_object, type(owner), attributes
@@ -223,12 +233,12 @@ class Capturer:
         self._captured_in_place(attributes)
         return node
 
-    def _dict_subclass(self, slots: tuple[str, ...], mapping: Any) -> Node:
-        parts = [self._object(slots, mapping), self._captured_in_place(dict(mapping))]
+    def _dict_subclass(self, layout: "_Layout", mapping: Any) -> Node:
+        parts = [self._object(layout, mapping), self._captured_in_place(dict(mapping))]
         return _rebuild_by_calling, _filled_with_items, parts
 
-    def _stateful(self, holder: holders.Holder, is_generator: bool, owner: Any) -> Node:
-        if is_generator:
+    def _stateful(self, holder: holders.Holder, is_quick: bool, owner: Any) -> Node:
+        if is_quick:
             return _rebuild_stateful, owner, self._each([holder.get(owner)])
         state = self._budget.spend(lambda: holder.get(owner))
         return _rebuild_stateful, owner, self._each([state])
@@ -273,7 +283,12 @@ def lost(reason: str) -> Node:
 def rebuild(node: Node) -> Rebuilt:
     """Raises `CaptureLost` unless every value is as it was when it was captured."""
     rebuilder = _Rebuilder()
-    return Rebuilt(rebuilder.value_of(node), rebuilder.held_states)
+    try:
+        return Rebuilt(rebuilder.value_of(node), rebuilder.held_states)
+    except CaptureLost:
+        raise
+    except Exception as error:  # A class may refuse to be built from its parts.
+        raise CaptureLost(f"copying it raised {error!r}") from error
 
 
 class _Rebuilder:
@@ -378,17 +393,16 @@ def _is_read_only(array: Any) -> bool:
     return array is None or type(array) is bytes or getattr(array, "readonly", False)
 
 
-def _is_generator(kind: type) -> bool:
-    """A random generator's state is small, and quick to get."""
-    generators = np.random.Generator | np.random.BitGenerator | np.random.RandomState
-    return (
-        issubclass(kind, generators | random.Random)
-        or derives_from(kind, "haiku", "PRNGSequence")
-        or derives_from(kind, "torch", "Generator")
-    )
+class _Layout(NamedTuple):
+    """Where the objects of one class keep their attributes."""
+
+    has_dict: bool
+    slots: tuple[str, ...]
 
 
-def _slots_of(kind: type) -> tuple[str, ...]:
+def _layout_of(kind: type) -> _Layout:
+    # Ask the class: an NNX variable answers for `__dict__` with that of its value.
+    has_dict = any("__dict__" in vars(base) for base in kind.__mro__)
     members = (member for base in kind.__mro__ for member in vars(base).values())
     slots = (each.__name__ for each in members if isinstance(each, types.MemberDescriptorType))
-    return tuple(name for name in slots if not name.startswith("__"))
+    return _Layout(has_dict, tuple(name for name in slots if not name.startswith("__")))

@@ -1,10 +1,12 @@
 """Acts on each call of a training loop: goes on, saves, or saves and stops."""
 
+import atexit
 import contextlib
 import logging
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from signal import Signals
 from time import monotonic
@@ -14,12 +16,14 @@ from jaxckpt.cluster import Cluster, workers
 from jaxckpt.cluster.ending import Ending
 from jaxckpt.cluster.preemption import SignalWatch, programs_handler
 from jaxckpt.cluster.schedule import Schedule, SharedSchedule, is_mutable
-from jaxckpt.errors import CheckpointError, Preempted, StorageError
+from jaxckpt.errors import Preempted, StorageError
 from jaxckpt.loop import rescue
+from jaxckpt.loop.endings import LastStep, last_step_after
 from jaxckpt.loop.last_call import LastCall
-from jaxckpt.loop.last_save import LastSave, Outcome
+from jaxckpt.loop.last_save import LastSave, RescueResult
 from jaxckpt.run.saves import SaveArguments, SaveOptions, Saves
 from jaxckpt.saving.labels import plain_step
+from jaxckpt.saving.watchdog import end_now
 from jaxckpt.storage import Location
 
 logger = logging.getLogger("jaxckpt")
@@ -69,7 +73,9 @@ class SaveController:
         """Held during each call, so that a rescue never runs beside one."""
         self._is_entered = False
         self._has_begun_loop = False
-        self._rescue_outcome = Outcome.BUSY
+        self._rescue_result: RescueResult | None = None
+        self._announced_step: Any = None
+        """The step for which `due` has just said yes."""
         self.timeout_secs = cluster.timeout_secs
         self.has_stopped = False
         self.failure_of_rescue: Exception | None = None
@@ -78,7 +84,10 @@ class SaveController:
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
-        """Goes around each call of the program's that may talk to other hosts."""
+        """Goes around each call of the program's that may talk to other hosts.
+
+        It is no sign of life for the supervisor: only calls that can stop the loop count as that.
+        """
         self.saves.refuse_call_from_on_saved()
         with self._lock:
             yield
@@ -95,7 +104,9 @@ class SaveController:
                 return False
             if self.saves.can_write:
                 self._last_call.remember(step, state, metrics, metadata)
-            return is_due and self._save_due_step(SaveArguments(step, state, metrics, metadata))
+            if not is_due:
+                return False
+            return self._save_due_step(SaveArguments(step, state, metrics, metadata))
 
     def remember(self, step: int, state: Any, metrics: Any, metadata: Any) -> None:
         """Captures a state for a last save, as `maybe_save` does, but starts no save that is due.
@@ -119,6 +130,7 @@ class SaveController:
             is_due = self._schedule.needs_a_look(step) and self._decide(step) and not has_passed
             if not is_due:
                 self._schedule.refuse(step)
+            self._announced_step = plain_step(step) if is_due else None
             return is_due
 
     def preempted(self) -> bool:
@@ -134,7 +146,12 @@ class SaveController:
     def save(self, arguments: SaveArguments, *, overwrite: bool) -> None:
         with self.call():
             self._start_save(arguments, overwrite=overwrite, may_fail=False)
-            self._last_call.forget_before(plain_step(arguments.step))
+            step = plain_step(arguments.step)
+            self._last_call.forget_before(step)
+            # In `if due(step): save(step, state)`, no other call would ever stop the loop.
+            is_announced, self._announced_step = step == self._announced_step, None
+            if is_announced and not self._ending.is_reported and self._ending.applies_to(step):
+                self._finish_last_save(step)
 
     def wait(self, *, before_a_save: bool = False) -> None:
         with self.call():
@@ -153,11 +170,12 @@ class SaveController:
 
     def _note_call(self) -> None:
         self._ending.note_call()
-        if self._rescue_outcome is Outcome.DONE:  # The other hosts are stopping at that step.
+        if self._rescue_result is RescueResult.DONE:  # The other hosts are stopping at that step.
             self.stop()
 
     def _begin_loop(self, step: Any, state: Any, metrics: Mapping[str, Any] | None) -> None:
         self._catch_signals()
+        _unclosed.add(self)
         if self.saves.can_write:
             self.saves.note_first_call(step, state, metrics)
         self._has_begun_loop = True
@@ -168,29 +186,47 @@ class SaveController:
         return self._schedule.is_due(step)
 
     def _save_due_step(self, arguments: SaveArguments) -> bool:
-        ending, step = self._ending, plain_step(arguments.step)
-        is_last, has_started, failure = ending.applies_to(step), False, None
+        """Returns whether a save has started. After a signal, it also stops the loop."""
+        step = plain_step(arguments.step)
+        self._announced_step = None
+        is_last = self._ending.applies_to(step)
+        has_started = False
         try:
             # After `migrate` or a resize, the resumed step differs from its checkpoint.
             if not self._schedule.is_resumed_step(step):
                 has_started = self._start_save(arguments, overwrite=False, may_fail=True)
                 # A signal may have come during the call.
-                is_last = has_started and (is_last or ending.applies_to(step))
-            if is_last:
-                self.wait()
-                self.saves.raise_last_failure()
+                is_last = has_started and (is_last or self._ending.applies_to(step))
         except StorageError as error:
             if not (is_last and self._cluster.outlives(error)):
                 raise
-            has_started, failure = False, error
-        if is_last and not failure:
-            self._say_saved(step)
-        if is_last and ending.note_last_save(step, self._schedule.is_first(step)):
-            self.stop(failure)
-        elif failure:  # It must not cost the other `Checkpointer`s their last saves.
-            self.saves.put_off(failure)
+            self._stop_after(step, error)
+        else:
+            if is_last and not self._finish_last_save(step):
+                has_started = False
         self._schedule.pass_over(step)
         return has_started
+
+    def _finish_last_save(self, step: int) -> bool:
+        """Waits for the save that a signal asked for, and stops. Returns whether it succeeded."""
+        try:
+            self.wait()
+            self.saves.raise_last_failure()
+        except StorageError as error:
+            if not self._cluster.outlives(error):
+                raise
+            self._stop_after(step, error)
+            return False
+        self._say_saved(step)
+        self._stop_after(step, None)
+        return True
+
+    def _stop_after(self, step: int, failure: StorageError | None) -> None:
+        """Stops the loop, unless other `Checkpointer`s in it have yet to save this step."""
+        if self._ending.note_last_save(step, self._schedule.is_first(step)):
+            self.stop(failure)
+        elif failure:  # It must not cost the others their last saves.
+            self.saves.put_off(failure)
 
     def _start_save(self, arguments: SaveArguments, *, overwrite: bool, may_fail: bool) -> bool:
         self.saves.check_can_write("save")
@@ -224,7 +260,7 @@ class SaveController:
             try:
                 is_rescued = self._finish(error)
             except Exception:
-                if isinstance(error, SystemExit | None):
+                if isinstance(error, SystemExit | GeneratorExit | None):
                     raise
                 # The failed write is in the log. It must not hide why the caller is leaving.
                 is_rescued = False
@@ -256,23 +292,38 @@ class SaveController:
     def abandon(self) -> None:
         """The `Checkpointer` was collected. This may run on any thread, and so takes no lock."""
         if not self.watch.signal or self.has_stopped:  # Otherwise the supervisor goes on.
+            _unclosed.discard(self)
             self._stop_catching_signals()
             self._last_save.warn_of_unsaved_steps("the Checkpointer was never closed")
+
+    def save_at_exit(self) -> None:
+        """Saves the last step of a program that ends without `close`."""
+        if self.watch.signal or not self._last_save.may_be_needed:  # `rescue` deals with a signal.
+            return
+        with self._lock:
+            self.saves.finish()
+            # Python tells of an uncaught exception, but not of `sys.exit(1)`. So a host of a pod
+            # cannot know that the others are leaving too.
+            if hasattr(sys, "last_value") or self._cluster.count > 1:
+                self._last_save.warn_of_unsaved_steps("the Checkpointer was never closed")
+            else:
+                self._last_save.save_at_close()
 
     def _finish(self, error: BaseException | None) -> bool:
         """Makes the last save, and waits for it. Returns whether a signal led to it."""
         self.saves.refuse_call_from_on_saved()
-        is_rescued = False
-        ends_well = error is None or (isinstance(error, SystemExit) and not error.code)
-        is_stopping = isinstance(error, SystemExit) and not self._last_save.may_be_needed
-        if not (ends_well or is_stopping or isinstance(error, CheckpointError)):
-            is_rescued = self.save_before_leaving()
+        last_step = last_step_after(error, is_saved=not self._last_save.may_be_needed)
+        is_rescued = last_step is LastStep.RESCUE and self.save_before_leaving()
         with self._lock:
             try:
                 self.saves.finish()
-                if ends_well:
+                if last_step is LastStep.SAVE:
                     self._last_save.save_at_close()
+                elif last_step is LastStep.RESCUE and not self.watch.signal:
+                    reason = f"the loop ended with {type(error).__name__}"
+                    self._last_save.warn_of_unsaved_steps(reason)
             finally:
+                _unclosed.discard(self)
                 self._last_call.forget()
                 self.saves.close()
                 self._schedule.close()
@@ -304,7 +355,9 @@ class SaveController:
             rescue.loops.remove(self)
         for other in _catching_signals():
             if self.watch.signal and other._ending.is_left_over_beside(self._ending):
-                other._note_stop(goes_on=False)  # Or it would end a program that goes on.
+                # It is from an earlier loop, and got the signal too. Its supervisor must not end a
+                # program that has dealt with the signal.
+                other._note_stop(goes_on=False)
         self._ending.stop()
 
     # Stopping on a signal. The supervisor in `rescue` calls these too.
@@ -319,7 +372,7 @@ class SaveController:
 
     @property
     def is_rescued(self) -> bool:
-        return self._rescue_outcome is Outcome.DONE
+        return self._rescue_result is RescueResult.DONE
 
     @property
     def leaves_exit_to_handler(self) -> bool:
@@ -330,22 +383,23 @@ class SaveController:
     def stop(self, failure: Exception | None = None) -> None:
         """Calls the program's handler, if it has one, and raises unless the exit is left to it."""
         number, failure = self.watch.signal, failure or self.failure_of_rescue
-        handler, returns = programs_handler(number), self.leaves_exit_to_handler and not failure
-        stop = None if returns else self._ending.preempted(self.saves.newest)
+        handler = programs_handler(number)
+        handler_owns_exit = self.leaves_exit_to_handler and not failure
+        preempted = None if handler_owns_exit else self._ending.preempted(self.saves.newest)
         for each in {self, *_catching_signals()}:
-            each._note_stop(goes_on=returns)
+            each._note_stop(goes_on=handler_owns_exit)
         if handler and not failure:
             try:
                 handler(number, sys._getframe())
             except BaseException:  # Most likely `sys.exit`. The program may wait for its workers.
                 workers.release()
                 raise
-        if stop:
+        if preempted:
             rescue.guard_against_hung_pool()
-            raise failure or stop
+            raise failure or preempted
 
     def _note_stop(self, goes_on: bool) -> None:
-        self._rescue_outcome, self.failure_of_rescue = Outcome.BUSY, None
+        self._rescue_result, self.failure_of_rescue = None, None
         if goes_on:
             self._ending.forget_signal()
         elif self.watch.signal:
@@ -353,29 +407,29 @@ class SaveController:
             if not self._is_entered:  # Nothing else would give the signal back to the program.
                 self._stop_catching_signals()
 
-    def rescue(self) -> Outcome:
+    def rescue(self) -> RescueResult:
         """Saves the last call's state from any thread, unless some host is inside a call."""
         if self.is_rescued:
-            return Outcome.DONE
+            return RescueResult.DONE
         if self._cluster.count == 1:
             self._rescue_together(self._cluster)
         else:
             self._schedule.sound_alarm()  # Each host's listener then calls `_rescue_together`.
-        return self._rescue_outcome
+        return self._rescue_result or RescueResult.BUSY
 
     def save_before_leaving(self) -> bool:
         """Rescues the last step while an exception propagates, if a signal has come.
 
         The other hosts may hang in their next step, so this cannot wait for their main threads.
         """
-        if not self._last_call.has_come:
+        if not self._last_call.has_capture:
             return False
         if self.watch.is_open and not self.watch.signal:
             time.sleep(_SIGNAL_LAG_SECS)
         if not self.watch.signal:
             return False
         deadline = monotonic() + rescue.QUIET_SECS
-        while self.rescue() is Outcome.BUSY and monotonic() < deadline:
+        while self.rescue() is RescueResult.BUSY and monotonic() < deadline:
             time.sleep(_RETRY_SECS)
         if not self.is_rescued:
             self._last_save.warn_of_unsaved_steps("some host no longer has all of it")
@@ -384,22 +438,26 @@ class SaveController:
         return self.is_rescued
 
     def _rescue_together(self, channel: Cluster) -> None:
-        is_idle = self._lock.acquire(blocking=False)
+        has_lock = self._lock.acquire(blocking=False)
         try:
-            number = channel.together("say who got a signal", lambda: self.watch.signal, max)
-            if not number or self.is_rescued:
+            number, is_rescued = channel.together(
+                "say who got a signal",
+                lambda: [self.watch.signal, self.is_rescued],
+                lambda reports: [max(column) for column in zip(*reports, strict=True)],
+            )
+            if not number or is_rescued:
                 return
             try:
-                outcome = self._last_save.rescue(channel, is_idle)
+                result = self._last_save.rescue(channel, is_idle=has_lock)
             except Exception as error:  # The main thread raises it.
-                self.failure_of_rescue, outcome = error, Outcome.DONE
-            if outcome is Outcome.DONE:
+                self.failure_of_rescue, result = error, RescueResult.DONE
+            if result is RescueResult.DONE:
                 self._ending.agree_on(number)
                 if self.saves.newest is not None and not self.failure_of_rescue:
                     self._say_saved(self.saves.newest)
-            self._rescue_outcome = outcome
+            self._rescue_result = result
         finally:
-            if is_idle:
+            if has_lock:
                 self._lock.release()
         if self.is_rescued and self._cluster.count > 1:
             rescue.supervise()  # This host may have got no signal of its own.
@@ -407,3 +465,17 @@ class SaveController:
 
 def _catching_signals() -> list[SaveController]:
     return [each for each in list(rescue.loops) if isinstance(each, SaveController)]
+
+
+_unclosed: weakref.WeakSet[SaveController] = weakref.WeakSet()
+"""The controllers whose loops have begun."""
+
+
+@atexit.register
+def _save_unclosed() -> None:
+    for controller in list(_unclosed):
+        try:
+            controller.save_at_exit()
+        except Exception as error:
+            logger.error("The last save failed. %s: %s", type(error).__name__, error)
+            end_now(1)  # An `atexit` handler has no other way to set the exit status.

@@ -11,6 +11,8 @@ from jaxckpt.run.saves import SaveArguments
 from jaxckpt.saving.labels import plain_step
 
 _NO_STATE = lost("its state was None")
+_IS_HANDLED = "_jaxckpt_is_handled"
+"""Marks an exception in whose `except` block the loop runs. Holding it would keep arrays alive."""
 
 
 class LastCall:
@@ -20,15 +22,14 @@ class LastCall:
         self._states = Capturer(TimeBudget(), allow_pickle=allow_pickle)
         self._labels = Capturer(TimeBudget(), holds_small_arrays=True)
         self._captured: tuple[Node, Node, Node, Node] | None = None
-        self._exception_id = id(None)
         self.was_asked = False
         """Whether the loop has asked `due` or `preempted` since its latest `maybe_save`."""
         self.step_asked_about: int | None = None
         _instances.add(self)
 
     @property
-    def has_come(self) -> bool:
-        """Whether there was a call since `forget`. This is the same on all hosts."""
+    def has_capture(self) -> bool:
+        """Whether there has been a call since `forget`. This is the same on all hosts."""
         return self._captured is not None
 
     @property
@@ -39,7 +40,8 @@ class LastCall:
 
     def remember(self, step: Any, state: Any, metrics: Any, metadata: Any) -> None:
         self._captured = None  # First, so that two copies of large arrays are never held.
-        self._exception_id = id(sys.exception())
+        if (error := sys.exception()) is not None:
+            vars(error)[_IS_HANDLED] = True
         self.was_asked, self.step_asked_about = False, None
         capture_label = self._labels.capture
         # A loop that has asked `due` may pass None for a state that it has not gathered.
@@ -58,16 +60,17 @@ class LastCall:
             self.step_asked_about = step
 
     def exception_since(self) -> BaseException | None:
-        """The exception that is propagating, unless the whole loop runs in its `except` block."""
+        """Returns the exception that is propagating, unless it only marks the end of the data."""
         error = sys.exception()
-        is_end_of_data = isinstance(error, StopIteration)
-        return None if is_end_of_data or id(error) == self._exception_id else error
+        if isinstance(error, StopIteration) or hasattr(error, _IS_HANDLED):
+            return None
+        return error
 
     def forget(self) -> None:
         self._captured = self.step_asked_about = None
 
     def forget_before(self, saved_step: int) -> None:
-        """A run takes no step below one that it has."""
+        """Drops a capture that is older than that step, as saving it would be a conflict."""
         self.step_asked_about = None
         step = self.step()
         if step is None or step < saved_step:

@@ -14,7 +14,7 @@ from jaxckpt.storage import Location
 logger = logging.getLogger("jaxckpt")
 
 
-class Outcome(enum.Enum):
+class RescueResult(enum.Enum):
     """The result of one try at a rescue, which is the same on all hosts."""
 
     DONE = "done"
@@ -31,6 +31,8 @@ class _Offer(NamedTuple):
     step: int | None = None
     is_unsaved: bool = False
     why_lost: str | None = None
+    was_asked: bool = False
+    """The loop has called `due` or `preempted` since, and so will save by itself."""
 
 
 class LastSave:
@@ -46,11 +48,11 @@ class LastSave:
     def may_be_needed(self) -> bool:
         """False if the latest call's step is known to be saved, without waiting for anything."""
         step = self._last_call.known_step
-        return self._last_call.has_come and (step is None or not self._saves.has_saved(step))
+        return self._last_call.has_capture and (step is None or not self._saves.has_saved(step))
 
     def save_at_close(self) -> None:
         """Saves on the thread that closes. No write may be in flight."""
-        if self._last_call.has_come:
+        if self._last_call.has_capture:
             offer, arguments = self._offer()
             offer = _Offer(*self._cluster.together("close", lambda: offer, _joined))
             if offer.why_lost:
@@ -63,7 +65,7 @@ class LastSave:
         if asked is not None and not self._saves.has_saved(asked):
             self._warn_of_lost_steps(asked, "the loop asked due(), and never called maybe_save")
 
-    def rescue(self, channel: Cluster, is_idle: bool) -> Outcome:
+    def rescue(self, channel: Cluster, is_idle: bool) -> RescueResult:
         """Saves and waits, from a thread that may run beside the loop's next step.
 
         Args:
@@ -74,38 +76,40 @@ class LastSave:
         if is_idle:
             self._saves.finish()
             offer, arguments = self._offer()
+            offer = offer._replace(was_asked=self._last_call.was_asked)
 
-        def agree(offers: list[Any]) -> Any:
-            is_in_step = all(offers) and len({each[0] for each in offers}) == 1
-            return _joined(offers) if is_in_step else None
+        def agree(reports: list[Any]) -> _Offer | None:
+            if None in reports or len({_Offer(*each).step for each in reports}) > 1:
+                return None
+            return _joined(reports)
 
-        joined = channel.together("rescue the last step", lambda: offer, agree)
-        if joined is None:
-            return Outcome.BUSY
-        if _Offer(*joined).why_lost:
-            return Outcome.LOST
+        report = channel.together("rescue the last step", lambda: offer, agree)
+        if report is None:
+            return RescueResult.BUSY
+        joined = _Offer(*report)
+        if joined.why_lost:
+            return RescueResult.LOST
         if arguments is None:
-            # A loop that polls `due` or `preempted` saves by itself, at its next call.
-            return Outcome.LOST if self._last_call.was_asked else Outcome.DONE
+            return RescueResult.LOST if joined.was_asked else RescueResult.DONE
         if self._saves.runs_collectives:  # The hosts could pair them with those of a step.
-            return Outcome.LOST
+            return RescueResult.LOST
         try:
             self._start(arguments)
         except (StorageError, ConflictError):
             raise
         except Exception as error:  # The loop may have donated an array since `_offer`.
             logger.warning("The last state could not be saved. %s", error)
-            return Outcome.LOST
+            return RescueResult.LOST
         self._saves.finish()
         self._saves.hear()
-        return Outcome.DONE
+        return RescueResult.DONE
 
     def warn_of_unsaved_steps(self, reason: str) -> None:
         if self.may_be_needed and not self._saves.is_writing:
             self._warn_of_lost_steps(self._last_call.known_step, reason)
 
     def _offer(self) -> tuple[_Offer, SaveArguments | None]:
-        if not self._last_call.has_come:
+        if not self._last_call.has_capture:
             return _Offer(), None
         step = self._last_call.step()
         if step is not None and self._saves.has_saved(step):
@@ -152,11 +156,11 @@ def _steps_between(saved: int | None, last: int | None) -> str:
 
 
 def _joined(reports: list[Any]) -> _Offer:
-    """The first offer that rules a save out, or else host 0's."""
+    """Returns the first offer that rules a save out, or else host 0's."""
     offers = [_Offer(*each) for each in reports]
     for host, offer in enumerate(offers):
         if offer.why_lost:
             return offer
-        if offer != offers[0]:
+        if (offer.step, offer.is_unsaved) != (offers[0].step, offers[0].is_unsaved):
             return offers[0]._replace(why_lost=f"host {host} last offered step {offer.step}")
-    return offers[0]
+    return offers[0]._replace(was_asked=any(offer.was_asked for offer in offers))

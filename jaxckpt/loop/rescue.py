@@ -22,7 +22,7 @@ from time import monotonic
 from typing import Protocol
 
 from jaxckpt.cluster.preemption import SignalWatch, interrupt_main_thread
-from jaxckpt.loop.last_save import Outcome
+from jaxckpt.loop.last_save import RescueResult
 from jaxckpt.saving.watchdog import end_now
 
 logger = logging.getLogger("jaxckpt")
@@ -55,7 +55,7 @@ class Loop(Protocol):
     @property
     def leaves_exit_to_handler(self) -> bool: ...
 
-    def rescue(self) -> Outcome: ...
+    def rescue(self) -> RescueResult: ...
 
     def save_before_leaving(self) -> bool: ...
 
@@ -119,21 +119,21 @@ def _look(signalled: list[Loop], rescuer: "_Rescuer") -> None:
     if waiting and all(loop.is_rescued for loop in waiting):
         _end(waiting)
         return
-    # Another host's loop may have been quiet for long enough.
-    if quiet_secs < QUIET_SECS and not any(loop.is_rescued for loop in waiting):
+    # A scheduler and a launcher often both send the signal. A later one means that someone insists.
+    is_insistent = any(loop.watch.last_at > first_at + QUIET_SECS for loop in signalled)
+    # If one is rescued, another host's loop has been quiet for long enough.
+    if quiet_secs < QUIET_SECS and not (is_insistent or any(loop.is_rescued for loop in waiting)):
         return
     rescuer.try_again(waiting, quiet_since)
     if any(loop.is_writing for loop in signalled):  # A write has a watchdog of its own.
         return
-    # A scheduler and a launcher often both send the signal. A later one means that someone insists.
-    is_insistent = any(loop.watch.last_at > first_at + QUIET_SECS for loop in signalled)
     timeout_secs = max(QUIET_SECS + _RETRY_SECS, *(loop.timeout_secs for loop in signalled))
     if (is_insistent and not rescuer.has_just_begun) or quiet_secs > timeout_secs:
         if waiting:
             logger.error(
-                "The loop has not called maybe_save for %.0f s after a signal, and its last state "
-                "cannot be saved. Ending without it: the steps since the last save are lost.",
-                quiet_secs,
+                "The loop has not saved in the %.0f s since a signal, and its last state cannot "
+                "be saved. Ending without it: the steps since the last save are lost.",
+                monotonic() - first_at,
             )
         _end(signalled)
 
@@ -161,7 +161,7 @@ class _Rescuer:
             return
 
         def rescue_all() -> None:
-            if Outcome.LOST in [loop.rescue() for loop in waiting]:
+            if RescueResult.LOST in [loop.rescue() for loop in waiting]:
                 self._lost_since = quiet_since
 
         self._started_at = monotonic()
@@ -195,7 +195,10 @@ def _end(signalled: list[Loop]) -> None:
 
 
 def _end_if_hung(is_hung: Callable[[], bool], status: int) -> None:
-    """A program that catches `Preempted` and goes on is left alone."""
+    """Ends the process if `is_hung` holds for `HUNG_EXIT_SECS` on end, within the next minute.
+
+    So a program that catches `Preempted` and goes on is left alone.
+    """
     started = moved_at = monotonic()
     while moved_at - started < _GUARD_EXIT_FOR_SECS:
         time.sleep(_LOOK_EVERY_SECS)

@@ -357,7 +357,9 @@ class Saves:
             if pending.size is None:
                 return
             path, secs = str(self.writer.location_of(step)), time.perf_counter() - started
-            parts = f" ({size_text(written)} written, {size_text(reused)} reused)" * bool(reused)
+            parts = ""
+            if reused:
+                parts = f" ({size_text(written)} written, {size_text(reused)} reused)"
             logger.info(
                 "Saved step %d in %s: %s in %.2f s%s.",
                 *(step, self.writer.run, size_text(pending.size), secs, parts),

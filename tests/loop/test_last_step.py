@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import math
 import random
+import subprocess
 import sys
 import types
 import weakref
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import jax_utils, nnx
+from flax import jax_utils, nnx, struct
 from flax.training.train_state import TrainState
 
 import jaxckpt
@@ -101,7 +102,8 @@ class Counting:
 
 
 def trained_net():
-    return nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
 
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -160,6 +162,36 @@ def test_an_nnx_model_that_is_changed_after_the_last_call_is_saved_as_it_was_giv
         ckpt.maybe_save(1, net)
         net(jnp.ones((2, 4)))
     assert_same(jax.tree.leaves(nnx.state(jaxckpt.load(tmp_path, trained_net()))), given)
+
+
+@struct.dataclass
+class WithStatics:
+    w: np.ndarray
+    seen: list = struct.field(pytree_node=False)
+
+
+@struct.dataclass
+class WithStaticGenerator:
+    w: np.ndarray
+    generator: np.random.Generator = struct.field(pytree_node=False)
+
+
+def test_static_values_that_change_after_the_last_call_are_saved_as_they_were_given(tmp_path):
+    def new_state():
+        return WithStatics(np.ones(2), []), WithStaticGenerator(
+            np.ones(2), np.random.default_rng(0)
+        )
+
+    with Checkpointer(tmp_path) as ckpt:
+        (listing, drawing), _ = ckpt.resume(new_state())
+        listing.seen.append("before")
+        drawing.generator.random()
+        ckpt.maybe_save(1, (listing, drawing))
+        listing.seen.append("after")
+        next_number = drawing.generator.random()
+    with Checkpointer(tmp_path) as ckpt:
+        (listing, drawing), _ = ckpt.resume(new_state())
+    assert (listing.seen, drawing.generator.random()) == (["before"], next_number)
 
 
 def test_an_object_that_is_pickled_is_saved_as_it_was_given(tmp_path):
@@ -256,6 +288,55 @@ def test_large_arrays_are_copied_for_under_a_hundredth_of_the_loops_time(tmp_pat
     assert 0.005 < copying[0] / clock[0] < 0.01
 
 
+def test_one_slow_capture_does_not_cost_the_later_ones(tmp_path, monkeypatch):
+    clock = [0.0]
+
+    class Pausing(Counting):
+        def get_state(self):
+            clock[0] += 0.5 if self.position == 3 else 1e-5
+            return super().get_state()
+
+    monkeypatch.setattr(capture, "perf_counter", lambda: clock[0])
+    data = Pausing()
+    with Checkpointer(tmp_path) as ckpt:
+        for step in range(1, 101):
+            clock[0] += 1
+            next(data)
+            ckpt.maybe_save(step, {"data": data})
+    assert jaxckpt.load(tmp_path, step=100) == {"data": {"position": 100}}
+
+
+def test_a_training_generator_that_is_left_early_saves_its_last_step(tmp_path):
+    def train():
+        with Checkpointer(tmp_path) as ckpt:
+            for step in range(1, 100):
+                offer_steps(ckpt, [step])
+                yield step
+
+    assert any(step == 3 for step in train())
+    assert versions(tmp_path) == {3: 3}
+
+
+NEVER_CLOSES = """
+import sys, numpy as np, jaxckpt
+ckpt, state = jaxckpt.Checkpointer(sys.argv[2]), {"w": np.ones(3)}
+ckpt.maybe_save(7, state)
+state["w"] += 1
+assert sys.argv[1] == "well"
+"""
+
+
+@pytest.mark.parametrize("ends", ["well", pytest.param("badly", marks=pytest.mark.slow)])
+def test_a_program_that_never_closes_saves_its_last_step_if_it_ends_well(tmp_path, ends):
+    command = [sys.executable, "-c", NEVER_CLOSES, ends, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if ends == "well":
+        assert done.returncode == 0, done.stderr
+        assert jaxckpt.load(tmp_path, step=7)["w"].tolist() == [1, 1, 1]
+    else:
+        assert "up to 7 are lost" in done.stderr and jaxckpt.steps(tmp_path) == []
+
+
 @pytest.mark.parametrize("call", ["rewind", "resume", "restore"])
 def test_a_state_from_before_a_rewind_or_a_restore_is_not_saved(tmp_path, call):
     with Checkpointer(save_steps(tmp_path, [1, 2])) as ckpt:
@@ -279,7 +360,11 @@ def test_a_step_is_not_saved_again_or_after_a_later_one(tmp_path):
 @pytest.mark.parametrize("way", ["with", "finally"])
 def test_nothing_is_saved_while_an_exception_is_propagating(tmp_path, error, way):
     ckpt = Checkpointer(tmp_path)
-    with pytest.raises(type(error)):
+    try:
+        raise type(error)
+    except type(error):
+        offer_steps(ckpt, [0])  # This exception is handled, and says nothing about later ones.
+    with warnings_heard() as heard, pytest.raises(type(error)):
         if way == "with":
             with ckpt:
                 offer_steps(ckpt, [1])
@@ -289,7 +374,7 @@ def test_nothing_is_saved_while_an_exception_is_propagating(tmp_path, error, way
             raise error
         finally:
             ckpt.close()
-    assert jaxckpt.steps(tmp_path) == []
+    assert jaxckpt.steps(tmp_path) == [] and "up to 1 are lost" in heard[0]
 
 
 def test_a_loop_that_runs_inside_an_except_block_saves_its_last_step(tmp_path):

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -77,6 +78,17 @@ def test_inside_with_the_programs_handler_is_called_and_the_job_ends(tmp_path):
         terminate()
         ckpt.maybe_save(1, state_of(1))
     assert seen == [[1]]
+
+
+def test_a_loop_that_asks_due_and_then_saves_stops_on_a_signal(tmp_path):
+    ckpt = Checkpointer(tmp_path, every_steps=2)
+    with pytest.raises(Preempted):
+        for step in range(1, 9):
+            if step == 5:
+                terminate()
+            if ckpt.due(step):
+                ckpt.save(step, state_of(step))
+    assert (step, versions(tmp_path)) == (5, {4: 4, 5: 5})
 
 
 def test_off_the_main_thread_no_handler_is_installed(tmp_path):
@@ -199,6 +211,26 @@ def test_after_a_donation_the_next_call_is_awaited_until_the_time_out(
 
 def test_a_later_signal_ends_a_job_that_waits_for_its_next_call(tmp_path):
     with child(take_a_long_step, tmp_path, 600, 600) as (process, pipe):
+        assert pipe.poll(60)
+        time.sleep(0.6)
+        process.terminate()
+        process.join(60)
+        assert process.exitcode == 143
+
+
+def ask_and_never_save(pipe, folder):
+    be_impatient()
+    ckpt = Checkpointer(folder)
+    ckpt.due(0)
+    terminate()
+    pipe.send("asking")
+    for step in itertools.count(1):
+        ckpt.due(step)
+        time.sleep(0.01)
+
+
+def test_a_later_signal_ends_a_loop_that_goes_on_and_never_saves(tmp_path):
+    with child(ask_and_never_save, tmp_path) as (process, pipe):
         assert pipe.poll(60)
         time.sleep(0.6)
         process.terminate()
