@@ -195,7 +195,7 @@ class Saves:
             return describe_state(state, options.replicated, options.allow_pickle, self._viewpoint)
 
         if self.can_write:
-            may_stream = options.host_memory is not None
+            may_stream = options.host_memory is not None and options.staging != "device"
             prepare(self._cluster, describe, may_stream=may_stream, gather=options.gather)
 
     def note_first_call(self, step: Any, state: Any, metrics: Any) -> None:
