@@ -1,5 +1,7 @@
 """All that differs between the supported versions of Flax. It never imports Flax itself."""
 
+import functools
+import operator
 import re
 import sys
 from collections.abc import Callable, Collection
@@ -18,9 +20,44 @@ def _named(name: str) -> Any:
     return nnx and vars(nnx).get(name)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_graph_class(kind: type) -> bool:
     base = _named("Pytree") or _named("Object")
     return bool(base and issubclass(kind, base))
+
+
+@functools.lru_cache(maxsize=1024)
+def lists_its_data(kind: Any) -> bool:
+    """Whether it is an NNX class for which `data_attributes` works. Earlier Flax has none."""
+    return (
+        is_graph_class(kind)
+        and hasattr(_named("graphlib"), "DataElem")
+        and getattr(kind, "_pytree__is_pytree", False)
+        and hasattr(kind, "_pytree__nodes")
+        and hasattr(kind, "_pytree__has_int_keys")
+        and kind._graph_node_flatten is _named("Pytree")._graph_node_flatten
+    )
+
+
+def data_attributes(node: Any) -> list[tuple[Any, Any]]:
+    """Returns the attributes that `nnx.state` looks into, under the keys that it gives them."""
+    is_data = node._pytree__nodes
+    attributes = vars(node)
+    pairs = [(name, attributes[name]) for name in is_data if is_data[name] and name in attributes]
+    if node._pytree__has_int_keys:
+        return [(_as_number(name), value) for name, value in pairs]
+    return pairs
+
+
+def _as_number(name: str) -> int | str:
+    try:
+        return int(name)
+    except ValueError:
+        return name
+
+
+def is_state_class(kind: type) -> bool:
+    return kind is _named("State")
 
 
 def is_graph_definition(kind: type) -> bool:
@@ -33,6 +70,12 @@ def is_variable(value: Any) -> bool:
     return bool(variable and isinstance(value, variable)) or _is_variable_state(value)
 
 
+@functools.lru_cache(maxsize=1024)
+def is_variable_class(kind: type) -> bool:
+    variable = _named("Variable")
+    return bool(variable and issubclass(kind, variable))
+
+
 def _state_class() -> Any:
     """What `nnx.state` holds before Flax 0.11: it is no variable, but names the class of one."""
     found = _named("VariableState")
@@ -40,14 +83,19 @@ def _state_class() -> Any:
 
 
 def _is_variable_state(value: Any) -> bool:
-    return type(value) is _state_class()
+    return not is_variable_class(type(value)) and type(value) is _state_class()
 
 
 def raw_value(variable: Any) -> Any:
     """Without the variable's hooks."""
-    if hasattr(type(variable), "get_raw_value"):
-        return variable.get_raw_value()
-    return variable.value if _is_variable_state(variable) else variable.raw_value
+    return _raw_value_getter(type(variable))(variable)
+
+
+@functools.lru_cache(maxsize=1024)
+def _raw_value_getter(kind: Any) -> Any:
+    if hasattr(kind, "get_raw_value"):
+        return kind.get_raw_value
+    return operator.attrgetter("value" if kind is _state_class() else "raw_value")
 
 
 def variable_class(variable: Any) -> Any:
@@ -56,7 +104,12 @@ def variable_class(variable: Any) -> Any:
 
 def is_transient(variable: Any) -> bool:
     """Whether it is a decode cache or a sown value, which a model has only at times."""
-    return issubclass(variable_class(variable), (_named("Cache"), _named("Intermediate")))
+    return _is_transient_class(variable_class(variable))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_transient_class(kind: type) -> bool:
+    return issubclass(kind, (_named("Cache"), _named("Intermediate")))
 
 
 def is_sown(variable: Any) -> bool:

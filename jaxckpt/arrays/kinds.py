@@ -26,6 +26,13 @@ def is_array_class(kind: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
+def is_concrete_jax_class(kind: Any) -> bool:
+    """Whether it is the class of JAX arrays that have values, and are no `Ref`s."""
+    is_abstract = issubclass(kind, jax.ShapeDtypeStruct | jax.core.Tracer)
+    return _kind_of_class(kind) == "jax" and not is_abstract and kind is not jax_versions.REF_CLASS
+
+
+@functools.lru_cache(maxsize=256)
 def _kind_of_class(kind: type) -> ArrayKind | None:
     if kind in (np.ndarray, np.memmap, np.recarray):  # Other subclasses hold more than values.
         return "numpy"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jaxckpt.arrays.lazy import LazyArray
 from jaxckpt.arrays.placement import Placement, on_host
+from jaxckpt.arrays.spec import SpecMembers
 from jaxckpt.format import names, values
 from jaxckpt.format.checksums import LARGEST_BLOCK
 from jaxckpt.format.chunks import ChunkedArray
@@ -120,6 +121,7 @@ class _Decoder:
         self._is_index = is_index
         self._numbers: set[int] = set()
         self._grids: dict[Any, Grid] = {}
+        self._last_of_shape: dict[Any, tuple[Any, SpecMembers, Grid]] = {}
 
     def __call__(self, tag: Any, body: Any) -> Any:
         if tag == "own" and not self._is_index:
@@ -133,14 +135,23 @@ class _Decoder:
         return self._array(body)
 
     def _array(self, encoded: Any) -> ChunkedArray:
-        members, number = values.decode_array_type(encoded), count(encoded["number"])
+        number = count(encoded["number"])
         if number in self._numbers:  # They could ask for any amount of memory from one small file.
             raise ValueError("two arrays in one place")
         self._numbers.add(number)
+        # Arrays of one shape are usually alike in all but their number.
+        shape, form = tuple(encoded["shape"]), encoded | {"number": None}
+        last = self._last_of_shape.get(shape)
+        if last is None or last[0] != form:
+            last = self._last_of_shape[shape] = form, *self._members_and_grid(encoded)
+        _, members, grid = last
+        return ChunkedArray(*members, payload=self._payload, number=number, grid=grid)
+
+    def _members_and_grid(self, encoded: Any) -> tuple[SpecMembers, Grid]:
+        members = values.decode_array_type(encoded)
         cuts, turn = tuple(encoded.get("cuts", ())), encoded.get("turn", 0)
         key = members[0], encoded.get("placement"), cuts, encoded["block"], turn
-        grid = self._grids.get(key) or self._grids.setdefault(key, self._new_grid(*key))
-        return ChunkedArray(*members, payload=self._payload, number=number, grid=grid)
+        return members, self._grids.get(key) or self._grids.setdefault(key, self._new_grid(*key))
 
     def _new_grid(self, shape: tuple[int, ...], at: Any, cuts: Any, block: Any, turn: Any) -> Grid:
         ones = (1,) * len(shape)

@@ -88,7 +88,7 @@ def encode(value: Any, special: Callable[[Any], list[Any]] = _refuse) -> Any:
     kind = type(value)
     if kind in SCALAR_TYPES:
         return _encode_scalar(value)
-    if kind is dict and all(type(key) is str and _is_text(key) for key in value):
+    if kind is dict and _has_text_keys(value):
         return {key: encode(child, special) for key, child in value.items()}
     if kind is dict or kind is Fields:
         children = [encode(child, special) for child in value.values()]
@@ -169,6 +169,10 @@ def _check_shape(itemsize: int, *shape: Any) -> None:
     if len(shape) > 64:
         raise ValueError("an array of over 64 axes")
     count(math.prod(max(count(size), 1) for size in shape) * max(itemsize, 1))
+
+
+def _has_text_keys(mapping: dict[Any, Any]) -> bool:
+    return set(map(type, mapping)) <= {str} and _is_text("".join(mapping))
 
 
 def _is_text(text: str) -> bool:

@@ -87,7 +87,7 @@ class Planner:
                 array.kind == "jax",
                 self._gather and reach == "sharded",
             )
-            for (name, array, reach, _, _, _), each in zip(leaves, writers, strict=True)
+            for (name, array, reach, *_), each in zip(leaves, writers, strict=True)
         ]
         if self._last is None or self._last[:3] != (items, room, steady):
             self._last = items, room, steady, plan_save(items, self._host, room, steady)

@@ -44,9 +44,16 @@ class _Writer:
         self._descriptor = descriptor
         self._direct = direct and self._set_direct(True)
         self._staging = allocate(min(STAGING_SIZE, size + PAGE))
+        self._staging_view = self._staging.data
         self._staged = 0
 
     def add(self, chunk: Bytes) -> None:
+        staged = self._staged + chunk.size
+        if chunk.size < SMALLEST_DIRECT and staged < self._staging.size:
+            # Unlike NumPy, a memoryview does not give up the GIL for each small copy.
+            self._staging_view[self._staged : staged] = chunk.data
+            self._staged = staged
+            return
         if chunk.size >= SMALLEST_DIRECT:
             if not self._direct:
                 self._flush()

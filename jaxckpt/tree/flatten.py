@@ -80,7 +80,11 @@ class Flat:
             self.leaves.append(leaf)
             return leaf
         level = opener(value)
-        self._check_limits(name, level, depth)
+        if depth >= MAX_DEPTH:
+            raise UnsupportedError(
+                f"{name[:80]}... is nested over {MAX_DEPTH} deep, or contains itself."
+            )
+        self._guard.add(nodes=len(level.children))
         held = held or level.is_held
         children: list[Node] = []
         if level.kind is None:
@@ -100,13 +104,6 @@ class Flat:
         branch = Branch(name, value, level, children)
         self.branches.append(branch)
         return branch
-
-    def _check_limits(self, name: str, level: Level, depth: int) -> None:
-        if depth >= MAX_DEPTH:
-            raise UnsupportedError(
-                f"{name[:80]}... is nested over {MAX_DEPTH} deep, or contains itself."
-            )
-        self._guard.add(nodes=len(level.children))
 
     def _tell_apart(self) -> None:
         """Adds the exact keys to every name that two leaves share, such as `{1: x, "1": y}`.
@@ -158,7 +155,10 @@ def fold(
     """Builds a new tree from the leaves up."""
     if isinstance(node, Leaf):
         return on_leaf(node)
-    return on_branch(node, [fold(child, on_leaf, on_branch) for child in node.children])
+    children = []
+    for child in node.children:  # Most are leaves, and this spares two calls for each.
+        children.append(on_leaf(child) if type(child) is Leaf else fold(child, on_leaf, on_branch))
+    return on_branch(node, children)
 
 
 def map_leaves(tree: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:

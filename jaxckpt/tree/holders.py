@@ -27,10 +27,13 @@ class Holder(NamedTuple):
     get: Callable[[Any], Any]
     set: Callable[[Any, Any], object]
     fixed: Literal["names", "shapes", "nothing"]
+    view: Callable[[Any], Any] | None = None
+    """A cheaper `get`, whose result may change with the object."""
 
     def state_of(self, owner: Any) -> Any:
+        """Returns a state that is to be taken apart at once. Use `get` for one to keep."""
         known = _known_states.get() or {}
-        return known[id(owner)] if id(owner) in known else self.get(owner)
+        return known[id(owner)] if id(owner) in known else (self.view or self.get)(owner)
 
 
 _known_states = contextvars.ContextVar[Mapping[int, Any] | None]("known_states", default=None)
@@ -101,7 +104,7 @@ def registered_holder(kind: type) -> Holder | None:
     return next((_registered[base] for base in kind.__mro__ if base in _registered), None)
 
 
-NNX = Holder(nnx_states.state_of, nnx_states.update, "names")
+NNX = Holder(nnx_states.state_of, nnx_states.update, "names", nnx_states.view_of)
 # `ref[...]` would copy the array, commit it to its device, and fail under another mesh.
 REF = Holder(lambda ref: ref._refs._buf, lambda ref, array: ref.__setitem__(..., array), "names")
 _TF_ITERATOR = Holder(tf_iterators.position_of, tf_iterators.seek, "nothing")

@@ -10,7 +10,7 @@ import jax
 
 from jaxckpt import flax_versions
 from jaxckpt.jax_versions import REF_CLASS
-from jaxckpt.tree import mappings
+from jaxckpt.tree import mappings, nnx_walk
 from jaxckpt.tree.key_paths import key_of_entry, one_level
 from jaxckpt.tree.keys import key_text
 from jaxckpt.tree.order import order_of_children
@@ -19,9 +19,18 @@ from jaxckpt.tree.stored_types import Kind, NotedDict, Notes
 
 
 def state_of(owner: Any) -> Any:
-    # New variables: those of `nnx.state` are the object's own, and change with it.
+    """Returns new variables: those of `nnx.state` are the object's own, and change with it."""
+    ordinary = nnx_walk.ordinary_state(owner)
+    if ordinary is not None:
+        return jax.tree.map(lambda leaf: leaf, ordinary)
     state = jax.tree.map(lambda leaf: leaf, sys.modules["flax.nnx"].state(owner))
     return _by_key(getattr(state, "raw_mapping", state), owner)
+
+
+def view_of(owner: Any) -> Any:
+    """As `state_of`, but the variables may be the object's own."""
+    ordinary = nnx_walk.ordinary_state(owner)
+    return state_of(owner) if ordinary is None else ordinary
 
 
 @dataclasses.dataclass(frozen=True)

@@ -95,14 +95,16 @@ class Encoder:
         self.size = 0
         """The items of the value that was encoded last."""
         self._limit = limit
-        self._known: dict[tuple[str, int], tuple[Any, Any]] = {}
+        self._known: dict[tuple[str, Any], tuple[Any, Any]] = {}
 
     def encode(self, name: str, value: Any) -> Any:
         """Returns the stored value, its digest if it is over the limit, or `UNSTORABLE`."""
         kind = type(value)
         if kind is bool or kind is float or value is None:
             return value
-        key = (name, id(value))
+        # Each layer has its own tuple for a shape that many of them share.
+        is_shape = kind is tuple and set(map(type, value)) == {int}
+        key = (name, value if is_shape else id(value))
         if key not in self._known:  # It holds the value too, so that no other takes its id.
             self._known[key] = value, self._whole(name, value, 0)
         return self._known[key][1]

@@ -162,4 +162,4 @@ def _holds_nodes(value: Any, depth: int) -> bool:
         return depth > 0 and any(
             type(item) not in SCALAR_TYPES and _holds_nodes(item, depth - 1) for item in items
         )
-    return flax_versions.is_graph_class(kind) or flax_versions.is_variable(value)
+    return flax_versions.is_graph_class(kind) or flax_versions.is_variable_class(kind)
