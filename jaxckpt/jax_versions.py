@@ -120,8 +120,7 @@ def dict_key(key: Any) -> Any:
 
 def pinned_memory_kind(device: Any) -> str | None:
     """None for a CPU device that has only its one memory, as before JAX 0.7."""
-    has_no_other = device.platform == "cpu" and len(device.addressable_memories()) == 1
-    return None if has_no_other else "pinned_host"
+    return None if len(device.addressable_memories()) == 1 else "pinned_host"
 
 
 def has_started_a_back_end() -> bool:

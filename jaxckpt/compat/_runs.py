@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 import jaxckpt
@@ -85,4 +86,5 @@ def save_anew(
 
 def step_number(step: Any) -> int:
     """Of a step that a `Checkpointer` has accepted, which may have a device axis."""
+    step = jax.device_get(step)  # Unlike `tolist`, that passes a transfer guard.
     return int(np.max(step.tolist()) if hasattr(step, "tolist") else step)

@@ -1,4 +1,4 @@
-"""All that differs between CPU devices, GPUs and TPUs. No other module asks which it has.
+"""All that differs between CPU devices, GPUs and TPUs. A save or restore asks only here.
 
 The figures come from the sources of JAX and XLA, and have not been measured on an accelerator.
 """
