@@ -204,7 +204,9 @@ def _needs_no_program(move: Move) -> bool:
 
 
 def _looked_at(shard: jax.Array) -> Array:
-    if shardings.is_offloaded(shard.sharding):  # A TPU's is tiled, so this is a transfer after all.
+    sharding = shard.sharding
+    # A TPU's offloaded array is tiled, so this is a transfer after all. The first test is cheaper.
+    if sharding.memory_kind != "device" and shardings.is_offloaded(sharding):
         with jax.transfer_guard_device_to_host("allow"):
             return np.asarray(shard)
     return np.asarray(shard)
