@@ -18,6 +18,7 @@ from jaxckpt.loop.controller import LoopOptions, SaveController
 from jaxckpt.policy import Keep, check_count, check_secs
 from jaxckpt.restoring.applied import rules_in
 from jaxckpt.restoring.coordinated import Outcome, restore_together
+from jaxckpt.restoring.fresh import FreshState
 from jaxckpt.restoring.options import LoadKeywords, LoadOptions, Remedies, Restored, State
 from jaxckpt.restoring.restore import spans_hosts
 from jaxckpt.run import pinning
@@ -80,7 +81,7 @@ class Checkpointer:
     Example:
         >>> import jax.numpy as jnp, jaxckpt
         >>> with jaxckpt.Checkpointer("runs/first", every_steps=10) as ckpt:
-        ...     state, step = ckpt.resume({"w": jnp.zeros(3)})
+        ...     state, step = ckpt.resume(init=lambda: {"w": jnp.zeros(3)})
         ...     while step < 25:
         ...         state, step = {"w": state["w"] + 1}, step + 1
         ...         saved = ckpt.maybe_save(step, state)
@@ -151,6 +152,17 @@ class Checkpointer:
         self.cost: Cost = self._saves.cost
         self._has_seen_the_run = False
 
+    @overload
+    def resume(
+        self,
+        *,
+        init: Callable[[], State],
+        migrate: Callable[[Any], Any] | None = None,
+        on_resize: OnResize = None,
+        step: Step = None,
+        **load_options: Unpack[LoadKeywords],
+    ) -> tuple[State, int]: ...
+    @overload
     def resume(
         self,
         like: State,
@@ -160,7 +172,17 @@ class Checkpointer:
         on_resize: OnResize = None,
         step: Step = None,
         **load_options: Unpack[LoadKeywords],
-    ) -> tuple[State, int]:
+    ) -> tuple[State, int]: ...
+    def resume(
+        self,
+        like: Any = ...,
+        *,
+        init: Callable[[], Any] | None = None,
+        migrate: Callable[[Any], Any] | None = None,
+        on_resize: OnResize = None,
+        step: Step = None,
+        **load_options: Unpack[LoadKeywords],
+    ) -> tuple[Any, int]:
         """Goes on from the newest sound step, or starts a new run.
 
         What training changed comes back as it was saved, be it a static field or a list that grew.
@@ -169,9 +191,11 @@ class Checkpointer:
         So it raises now what the first save would raise later.
 
         Args:
-            like: The template: live or abstract state, as for `jaxckpt.load`.
+            like: The template: live or abstract state, as for `jaxckpt.load`. If it is left out,
+                `init()` is the template, and its arrays are let go before the saved ones are read.
+                The devices then hold the state only once.
             init: Makes a fresh state, for a new run. What `skip` or `strict=False` leaves unloaded
-                comes from it too.
+                comes from it too, and so does a sharding that neither `like` nor the step tells.
             migrate: Is called only if the step does not fit. It gets the step's tree of lazy
                 arrays, and returns one that fits.
             on_resize: What to do with values that differed between hosts or replicas, when this job
@@ -193,27 +217,39 @@ class Checkpointer:
             ConflictError: The run has diverged, and `step` is not given. Or the folder holds only
                 another tool's checkpoints, or weights whose manifest is missing.
             StorageError: The folder cannot be reached or written.
-            UnsupportedError: The state of a new run has a leaf that cannot be saved.
+            UnsupportedError: The state of a new run has a leaf that cannot be saved. Or the
+                devices have no room, or no sharding can be found for a leaf that was sharded.
 
         Example:
             >>> import jaxckpt
             >>> with jaxckpt.Checkpointer("runs/resumed") as ckpt:
-            ...     print(ckpt.resume({"epoch": 0}))
+            ...     print(ckpt.resume(init=lambda: {"epoch": 0}))
             ...     ckpt.save(100, {"epoch": 3})
-            ...     print(ckpt.resume({"epoch": 0}))
+            ...     print(ckpt.resume(init=lambda: {"epoch": 0}))
             ({'epoch': 0}, 0)
             ({'epoch': 3}, 100)
         """
         if not (migrate is None or callable(migrate)):
             raise TypeError(f"migrate must be a function from a tree to a tree, not {migrate!r}.")
+        if not (init is None or callable(init)):
+            raise TypeError(f"init must be a function that makes the state, not {init!r:.80}.")
         check_on_resize(on_resize)
+        fresh = None if init is None else FreshState(init)
+        if like is ...:
+            if fresh is None:
+                raise TypeError(
+                    "resume needs init, a function that makes the state, or a template."
+                )
+            fresh.state()  # Here, so that its errors are not taken for the checkpoint's.
+            like = fresh
         remedies = Remedies(
-            init=init,
+            init=fresh,
             migrate=migrate and (lambda tree: in_hand(migrate(tree))),
             is_resuming=not self._read_only,
             on_resize=on_resize,
             lineage=self._saves.lineage,
             applies_once=True,
+            needs_shardings=True,
         )
         with self._controller.call():
             restored = self._restore(like, step, load_options, remedies, wants_own_values=True)
@@ -223,15 +259,19 @@ class Checkpointer:
                 # Now, and not after the first hour of training.
                 self._cluster.from_host_0("try the folder", self._writer.check_writable)
         if restored is not None:
+            with self._controller.call():
+                self._saves.prepare(restored.state)
             return restored.state, restored.step
-        state = init() if init else like
+        state = fresh.state() if fresh else like
         self._saves.lineage.see(state)
         options = dataclasses.replace(self._options, **load_options)
         if options.strict:  # Otherwise the template may hold more than is ever saved.
-            states = [like] if state is like else [like, state]
+            states = [state] if like is state or like is fresh else [like, state]
             with self._controller.call():
                 check = functools.partial(self._check_savable, states, options)
                 self._cluster.together("try its state", check)
+        with self._controller.call():
+            self._saves.prepare(state)
         return state, 0
 
     @overload
@@ -269,7 +309,11 @@ class Checkpointer:
             ...     ckpt.restore(step=1).state
             {'epoch': 0}
         """
-        remedies = Remedies(lineage=self._saves.lineage)
+        remedies = Remedies(
+            init=like if isinstance(like, FreshState) else None,
+            lineage=self._saves.lineage,
+            needs_shardings=self._cluster.count > 1,
+        )
         may_train = like is not None and not self._read_only
         with self._controller.call():
             return self._restore(like, step, load_options, remedies, wants_own_values=may_train)
@@ -283,7 +327,31 @@ class Checkpointer:
         *,
         wants_own_values: bool,
     ) -> Restored | None:
+        """`like` is a template, or a `FreshState` that is to be let go before anything is read."""
         options = dataclasses.replace(self._options, **load_options)
+        if isinstance(like, FreshState):
+            with like.put_back_on_failure():
+                restored = self._restore_into(
+                    like.template, step, options, remedies, wants_own_values
+                )
+            if restored is not None:
+                return dataclasses.replace(restored, state=like.filled(restored.state))
+            like = like.state()
+        else:
+            restored = self._restore_into(lambda: like, step, options, remedies, wants_own_values)
+        if restored is None and not self._read_only:
+            applied = rules_in(options) if remedies.applies_once else ()
+            self._saves.lineage.start(like, root_of(options.only), applied)
+        return restored
+
+    def _restore_into(
+        self,
+        template: Callable[[], Any],
+        step: Step,
+        options: LoadOptions,
+        remedies: Remedies,
+        wants_own_values: bool,
+    ) -> Restored | None:
         if options.arrays == "lazy":
             raise ValueError('arrays="lazy" is for jaxckpt.load. To change a state, pass migrate.')
         step = checked_step(step)
@@ -311,7 +379,7 @@ class Checkpointer:
                     self._cluster,
                     choice.under(self._run),
                     opening,
-                    like,
+                    template(),
                     options,
                     remedies,
                     self._host_memory,
@@ -328,14 +396,11 @@ class Checkpointer:
             use,
             refuse_diverged=remedies.applies_once,
             ours_only=not self._read_only,
-            may_fall_back=lambda: self._cluster.count > 1 or not spans_hosts(like),
+            may_fall_back=lambda: self._cluster.count > 1 or not spans_hosts(template()),
         )
         self._controller.note_restore()
         if found is None:
             self._writer.resumed(None)
-            if not self._read_only:
-                applied = rules_in(options) if remedies.applies_once else ()
-                self._saves.lineage.start(like, root_of(options.only), applied)
             return None
         (restored, token, echoes, size), _, damaged = found
         self._saves.note_restored(restored.step, echoes)

@@ -1,7 +1,7 @@
 """Turns JAX's shardings into the records that a checkpoint stores, and back."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -73,14 +73,20 @@ def _with_a_mesh(sharding: Any, shape: tuple[int, ...]) -> jax.NamedSharding:
     return jax.NamedSharding(mesh, PartitionSpec(*names), memory_kind=sharding.memory_kind)
 
 
-def candidates_for(saved: SavedSharding) -> list[Any]:
-    """Returns the shardings that stand for the saved one in this job, the best first."""
-    own, active = _mesh_on_the_same_devices(saved.mesh), jax_versions.active_mesh()
-    meshes = [own]
-    if active is not None and saved.mesh.axes:
-        # With the same axes, it is what the program now builds in place of the saved mesh.
-        meshes.insert(0 if set(active.axis_names) == set(saved.mesh.axes) else 1, active)
-    candidates = (_sharding_on(mesh, saved) for mesh in meshes if mesh is not None)
+def candidates_for(saved: SavedSharding, in_use: Sequence[Mesh] = ()) -> list[Any]:
+    """Returns the shardings that stand for the saved one in this job, the best first.
+
+    `in_use` are meshes that the rest of the state is on. They come before the active one.
+    """
+    present = [*in_use, jax_versions.active_mesh()] if saved.mesh.axes else []
+    present = [mesh for mesh in present if mesh is not None]
+    # A mesh with the same axes is what the program now builds in place of the saved one.
+    successors = [mesh for mesh in present if set(mesh.axis_names) == set(saved.mesh.axes)]
+    own = _mesh_on_the_same_devices(saved.mesh)
+    if own is not None and own in in_use:
+        successors.insert(0, own)
+    meshes = [mesh for mesh in (*successors, own, *present) if mesh is not None]
+    candidates = (_sharding_on(mesh, saved) for mesh in meshes)
     return [sharding for sharding in candidates if sharding is not None]
 
 

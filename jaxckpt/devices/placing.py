@@ -24,12 +24,12 @@ from jaxckpt.devices.targets import Target
 class Assembly:
     """Takes the values of its `requests` in any order, and sends them on as soon as it can."""
 
-    __slots__ = ("_array", "_detour", "_held", "_put", "_target", "requests", "result")
+    __slots__ = ("_array", "_detour", "_held", "_put", "requests", "result", "target")
 
     def __init__(
         self, array: LazyArray, target: Target, detour: Detour | None, put: internals.UncommittedPut
     ) -> None:
-        self._array, self._target, self._detour, self._put = array, target, detour, put
+        self._array, self.target, self._detour, self._put = array, target, detour, put
         self._held: dict[Any, Any] = {}
         self.result: Any = None
         sharding = target.sharding
@@ -43,9 +43,22 @@ class Assembly:
             self.result, self._held = self._from_host(self._held), {}
         return self.result
 
+    @property
+    def fan_out(self) -> int:
+        """How many bytes go to this host's devices for each that is read."""
+        if self._sharding is None:
+            return self.target.copies or 1
+        held = shardings.local_boxes(self._sharding, self.shape).values()
+        if self.target.copies:
+            return sum(stop - start for (start, stop), *_ in held)
+        return len(held) // max(1, len(set(held)))
+
+    def discard(self) -> None:
+        self.result, self._held = None, {}
+
     def finish(self) -> None:
         """With a detour or a layout this runs programs, so all hosts call it in the same order."""
-        target, array = self._target, self.result if self.requests else self._from_host({})
+        target, array = self.target, self.result if self.requests else self._from_host({})
         self.result = self._as_the_target_asks(array, target) if target.kind == "jax" else array
 
     def _as_the_target_asks(self, array: Any, target: Target) -> Any:
@@ -64,34 +77,34 @@ class Assembly:
         return internals.weakly_typed(array) if target.weak else array
 
     @property
-    def _shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[int, ...]:
         """Of the array that is placed."""
         shape = self._detour.shape if self._detour else self._array.shape
-        return (self._target.copies, *shape) if self._target.copies else shape
+        return (self.target.copies, *shape) if self.target.copies else shape
 
     @property
     def _sharding(self) -> Any:
-        return self._detour.sharding if self._detour else self._target.sharding
+        return self._detour.sharding if self._detour else self.target.sharding
 
     def _stored(self, at: Box) -> Box:
         """The part of the stored array that a shard of the placed one holds."""
         if self._detour:
             return self._detour.stored(at)
-        return at[1:] if self._target.copies else at
+        return at[1:] if self.target.copies else at
 
     def _from_host(self, held: dict[Box | None, Array]) -> Any:
-        target = self._target
+        target = self.target
         if target.sharding is not None:
             dtype = programs.carrier_of(target.dtype) if self._detour else target.dtype
             shard = functools.partial(self._shard, held, dtype)
-            return jax.make_array_from_callback(self._shape, self._sharding, shard, dtype=dtype)
+            return jax.make_array_from_callback(self.shape, self._sharding, shard, dtype=dtype)
         values = held[None]
         if target.copies:
             values = np.repeat(values[None], target.copies, axis=0)
         return self._unsharded(values)
 
     def _unsharded(self, values: Array) -> Any:
-        target = self._target
+        target = self.target
         if target.kind == "jax":
             return self._put(values, target.device)
         if target.kind == "torch":
@@ -99,12 +112,12 @@ class Assembly:
         return values[()] if target.kind == "scalar" else values
 
     def _shard(self, held: dict[Box | None, Array], dtype: np.dtype[Any], index: Any) -> Array:
-        at = boxes.from_slices(index, self._shape)
+        at = boxes.from_slices(index, self.shape)
         box = self._stored(at)
         if None in held:
             values = held[None][box_index(box)]
         elif (values := held.get(box)) is None:  # type: ignore[assignment]
-            values = np.zeros(box_shape(box), self._target.dtype)  # It reaches into the padding.
+            values = np.zeros(box_shape(box), self.target.dtype)  # It reaches into the padding.
             for part, read in held.items():
                 boxes.copy_overlap(values, box, read, part or ())
         return _repeated(values.view(dtype) if self._detour else values, at)
@@ -131,11 +144,11 @@ class AssemblyInParts(Assembly):
         box, sent = box or whole(self._array.shape), []
         values = values.view(programs.carrier_of(values.dtype))
         devices = (
-            shardings.local_boxes(self._sharding, self._shape)
+            shardings.local_boxes(self._sharding, self.shape)
             if self._sharding
-            else {None: whole(self._shape)}
+            else {None: whole(self.shape)}
         )
-        with programs.apart_from_the_callers(self._target.device):
+        with programs.apart_from_the_callers(self.target.device):
             for device, at in devices.items():
                 front, shard = at[: len(at) - len(box)], self._stored(at)
                 if (common := boxes.overlap(shard, box)) is not None:
@@ -145,21 +158,35 @@ class AssemblyInParts(Assembly):
                         )
                     )
                     starts = [start for start, _ in boxes.relative(front + common, front + shard)]
-                    self._held[device] = programs.pasted(self._blank(device, at), sent[-1], starts)
+                    if common == shard:
+                        self._held[device] = sent[-1]
+                    else:
+                        so_far = self._blank(device, at)
+                        self._held[device] = programs.pasted(so_far, sent[-1], starts)
             self._left -= 1
             if not self._left:
                 shards = [self._blank(device, at) for device, at in devices.items()]
                 # Shard by shard: other hosts may not be taking this way, so no program spans them.
-                if not self._detour and values.dtype != self._target.dtype:
-                    shards = [programs.from_carrier(each, self._target.dtype) for each in shards]
-                self.result = _joined(shards, self._shape, self._sharding)
+                if not self._detour and values.dtype != self.target.dtype:
+                    shards = [programs.from_carrier(each, self.target.dtype) for each in shards]
+                self.result = _joined(shards, self.shape, self._sharding)
         return sent
 
     def _blank(self, device: Any, at: Box) -> jax.Array:
         """The device's shard so far, which is no longer held here."""
         if device in self._held:
             return self._held.pop(device)  # type: ignore[no-any-return]
-        return jnp.zeros(box_shape(at), programs.carrier_of(self._target.dtype), device=device)
+        return _zeros_on(device)(box_shape(at), programs.carrier_of(self.target.dtype))  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _zeros_on(device: Any) -> Any:
+    """`jnp.zeros(device=...)` would make every device's shard on the first one, and copy it."""
+    if device is None:
+        return jnp.zeros
+    return jax.jit(
+        jnp.zeros, static_argnums=(0, 1), out_shardings=jax_versions.on_one_device(device)
+    )
 
 
 def is_on_an_accelerator(kind: ArrayKind, sharding: Any, device: Any) -> bool:

@@ -68,24 +68,24 @@ class ReplicaAssembly(Assembly):
 
     def _from_host(self, held: dict[Box | None, Array]) -> Any:
         values = [held[request.box][0, ...] for request in self.requests]
-        if self._target.copies:
+        if self.target.copies:
             return self._from_rows(dict(zip(self._positions, values, strict=True)))
-        sharding = self._target.sharding
-        devices = shardings.local_boxes(sharding, self._shape)
+        sharding = self.target.sharding
+        devices = shardings.local_boxes(sharding, self.shape)
         places = [shardings.on_one_of(sharding, device) for device in devices]
         with programs.apart_from_the_callers():
             shards = jax.device_put(values, places)
         return jax.make_array_from_single_device_arrays(
-            self._shape, sharding, shards, dtype=self._target.dtype
+            self.shape, sharding, shards, dtype=self.target.dtype
         )
 
     def _from_rows(self, rows: dict[int, Array]) -> Any:
-        target = self._target
+        target = self.target
         if target.sharding is None:
             return self._unsharded(np.stack(list(rows.values()), dtype=target.dtype))
 
         def shard(index: Any) -> Array:
-            (start, stop), *rest = boxes.from_slices(index, self._shape)
+            (start, stop), *rest = boxes.from_slices(index, self.shape)
             return np.stack([rows[row][box_index(tuple(rest))] for row in range(start, stop)])
 
-        return jax.make_array_from_callback(self._shape, target.sharding, shard, dtype=target.dtype)
+        return jax.make_array_from_callback(self.shape, target.sharding, shard, dtype=target.dtype)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import AxisType, PartitionSpec
 
 from jaxckpt import jax_versions
 from jaxckpt.arrays.dtypes import holds_numbers
@@ -34,6 +34,31 @@ class Target(NamedTuple):
     layout: Any = None
 
 
+class StandIn(jax.ShapeDtypeStruct):
+    """An abstract array that asks for exactly the place of a live one, and does not hold that."""
+
+    def __init__(self, name: str, array: Any) -> None:
+        sharding = array.sharding if array.committed else None
+        is_weak = isinstance(array.dtype, np.dtype) and array.weak_type
+        super().__init__(array.shape, array.dtype, sharding=sharding, weak_type=is_weak)  # type: ignore[no-untyped-call]
+        self.name = name
+        can_be_placed = not shardings.is_unreduced(array.sharding)
+        self.place: tuple[Any, Any, Any] | None = place_of(array) if can_be_placed else None
+
+
+def lacks_sharding(template: Any) -> bool:
+    """Whether a leaf is abstract, and does not say where its values are to go."""
+    if not isinstance(template, jax.ShapeDtypeStruct) or isinstance(template, StandIn):
+        return False
+    sharding = template.sharding
+    mesh = getattr(sharding, "mesh", None)
+    if not isinstance(mesh, jax.sharding.AbstractMesh):
+        return sharding is None
+    # Under an active mesh, `jax.eval_shape` gives every leaf an empty partition of its Auto axes.
+    is_explicit = set(mesh.axis_types) == {AxisType.Explicit}
+    return not (any(sharding.spec) or (is_explicit and jax_versions.active_mesh()))
+
+
 def fits_jax(dtype: np.dtype[Any]) -> bool:
     """Whether JAX would keep this dtype as it is. With x64 off it cuts 64-bit values short."""
     return _is_jax_dtype(dtype) and jax.dtypes.canonicalize_dtype(dtype) == dtype
@@ -47,6 +72,8 @@ def _is_jax_dtype(dtype: np.dtype[Any]) -> bool:
 
 def place_of(template: Any) -> tuple[Any, Any, Any]:
     """The sharding, device and layout in which a JAX template wants its values."""
+    if isinstance(template, StandIn) and template.place:
+        return template.place
     is_abstract, sharding = isinstance(template, jax.ShapeDtypeStruct), template.sharding
     if not is_abstract and not template.committed:
         return None, shardings.only_device(sharding), None

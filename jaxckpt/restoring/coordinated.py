@@ -87,6 +87,7 @@ def restore_together(
 
         # The template is checked everywhere before any host spends time on reading.
         restore = on_all_hosts("match its template", match)
+        cleanup.callback(restore.discard)
         size = restore.size
         on_all_hosts("read the checkpoint", restore.read)
         restored = on_all_hosts("finish the restore", restore.finish)

@@ -19,6 +19,7 @@ from jaxckpt.restoring.in_place import Update, serves_as_template, shape_differe
 from jaxckpt.restoring.memory_maps import MemoryMaps, is_writable_map
 from jaxckpt.restoring.options import LoadOptions, Remedies
 from jaxckpt.restoring.pickles import Pickles
+from jaxckpt.restoring.places import Places
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.recipes import Recipe, of_strings
 from jaxckpt.restoring.regrowing import Growth, needs_replacing, sharded_like, with_entries
@@ -85,11 +86,13 @@ class Matcher:
         options: LoadOptions,
         remedies: Remedies,
         provenance: Provenance,
+        places: Places,
     ) -> None:
         root = root_of(options.only)
         self.unloaded = Unloaded(remedies.init, root)
         self.memory_maps = MemoryMaps()
-        self.templates: list[Flat] = []
+        self.places = places
+        self.templates = places.templates
         self.other_dtypes: list[str] = []
         """Those of `differences` that fit in all but their dtype."""
         self.pickles = Pickles(checkpoint)
@@ -306,7 +309,7 @@ class Matcher:
     def _regrown_leaf(self, stored: Leaf) -> Any:
         name, value = stored.name, stored.value
         if isinstance(value, LazyArray):
-            return self._load(name, value, targets.as_saved(value, self._is_replicated(name)))
+            return self._load_added(name, value, self._is_replicated(name))
         if isinstance(value, Opaque) and value.index is not None:
             return self._unpickled(name, value, value.index)
         if isinstance(value, Opaque | HostValues):
@@ -394,6 +397,10 @@ class Matcher:
             target = Target("numpy", target.dtype, target.copies)
         return self._loads.add(name, array, target)
 
+    def _load_added(self, name: str, array: LazyArray, is_replicated: bool) -> Any:
+        target = self.places.for_addition(name, array, targets.as_saved(array, is_replicated))
+        return self._load(name, array, target)
+
     def _pair(self, leaf: Leaf, value: Any, saved: Saved) -> Any:
         name, template = leaf.name, leaf.value
         if type(value) is NotedDict:
@@ -412,6 +419,10 @@ class Matcher:
                 is_filled = self._will_train and is_writable_map(template) and not replicated
                 if is_filled and target.dtype == template.dtype:
                     return self.memory_maps.add(cast(value, target.dtype, name), template)
+                # All hosts must call `init`, or none.
+                target = self.places.for_template(
+                    name, value, template, target, may_call_init=not self._per_host_depth
+                )
                 return self._load(name, value, target)
             values = targets.number_as_array(value, wanted, dtypes)
             target = targets.like_template(
@@ -469,7 +480,7 @@ class Matcher:
                     name, value, targets.like_template(value, guide, wanted, False, "match")
                 )
             if as_saved:
-                return self._load(name, value, targets.as_saved(value, False))
+                return self._load_added(name, value, False)
             target_of = (
                 targets.as_saved if self._options.arrays == "saved" else targets.without_template
             )

@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypedDict
 from typing_extensions import TypeVar
 
 from jaxckpt.format.checkpoint import TreeInHand
+from jaxckpt.restoring.fresh import FreshState
 from jaxckpt.restoring.lineage import Lineage
 from jaxckpt.transforms.rename import Rename
 from jaxckpt.tree.patterns import Replicated, Subtrees
@@ -65,7 +66,7 @@ class LoadOptions:
 class Remedies(NamedTuple):
     """What `resume` has for a step that does not fill the template."""
 
-    init: Callable[[], Any] | None = None
+    init: FreshState | None = None
     migrate: Callable[[Any], TreeInHand] | None = None
     """From a tree as `load` gives lazily to a stored tree."""
     is_resuming: bool = False
@@ -76,6 +77,8 @@ class Remedies(NamedTuple):
     """Is told of the template and the checkpoint, once the restore has succeeded."""
     applies_once: bool = False
     """`skip` and `rename` pass over a checkpoint that was saved since they were applied."""
+    needs_shardings: bool = False
+    """A leaf that was sharded may not come back whole just because no sharding can be found."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,6 +33,7 @@ from jaxckpt.format.scopes import (
 from jaxckpt.restoring import applied, resizing, targets
 from jaxckpt.restoring.options import LoadOptions, Remedies
 from jaxckpt.restoring.pickles import Pickles
+from jaxckpt.restoring.places import Places
 from jaxckpt.restoring.restore import restore
 from jaxckpt.text import listing, shown
 from jaxckpt.transforms.rename import renamed
@@ -40,6 +41,7 @@ from jaxckpt.tree import pickling
 from jaxckpt.tree.flatten import Branch, Flat, Leaf
 from jaxckpt.tree.patterns import Subtrees, is_within, root_of
 from jaxckpt.tree.per_host import PerHost
+from jaxckpt.tree.provenance import Provenance
 from jaxckpt.tree.stored_types import HostValues, Opaque
 from jaxckpt.wording import worded
 
@@ -240,6 +242,8 @@ def _wanted(
 
     scopes = checkpoint.scopes
     all_places = places_after(lambda tree: renamed(tree, options.rename), tree, scopes)
+    provenance = Provenance.from_plain(checkpoint.provenance, checkpoint.location)
+    shardings = Places(tree, provenance, remedies, root)
     wanted = []
     for scope, places in zip(scopes, all_places, strict=True):
         names = [name_of(place.path) for place in places if is_loaded(name_of(place.path))]
@@ -252,6 +256,8 @@ def _wanted(
         template = node and node.value
         has_device_axis = isinstance(node, Leaf) and not node.held and names[0] in replicated
         target = _target(first, template, has_device_axis)
+        if target is not None:
+            target = shardings.for_template(names[0], first, template, target, may_call_init=True)
         wanted.append(_Wanted(scope, first, names, template, target))
     return wanted
 

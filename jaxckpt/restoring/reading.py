@@ -4,20 +4,22 @@ import contextlib
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from jaxckpt.arrays import operations
-from jaxckpt.arrays.lazy import LazyArray, Request, read
+from jaxckpt.arrays.lazy import Arrivals, LazyArray, Request, read
 from jaxckpt.arrays.streaming import request_batches
 from jaxckpt.buffers import MIB
 from jaxckpt.devices.exchange import detour_for
+from jaxckpt.devices.in_flight import InFlight
 from jaxckpt.devices.internals import UncommittedPut
 from jaxckpt.devices.placing import Assembly, AssemblyInParts, is_on_an_accelerator
+from jaxckpt.devices.platforms import platform_of
 from jaxckpt.devices.replica_placing import ReplicaAssembly, Replicas
 from jaxckpt.devices.targets import Target
 from jaxckpt.errors import MismatchError
+from jaxckpt.restoring.device_room import check_room
 from jaxckpt.text import shown
 from jaxckpt.transforms.cast import cast
 from jaxckpt.wording import worded
@@ -60,9 +62,14 @@ class Loads:
         )
         assembly = Assembly(array, target, detour, self._put)
         if self._is_on_an_accelerator(target.kind, target.sharding, target.device):
-            sizes = [0, *(request.nbytes for request in assembly.requests)]
-            if (max if self._memory is None else sum)(sizes) > self._part_size:
-                assembly = AssemblyInParts(array, target, detour, self._put, self._part_size)
+            # Each part is sent to all the devices that hold it at once.
+            largest = self._in_flight.largest // max(1, assembly.fan_out)
+            if self._memory is not None:
+                largest = min(largest, self._part_size)
+            sizes = [request.nbytes for request in assembly.requests]
+            if sum(sizes) > largest or max(sizes, default=0) > self._part_size:
+                part_size = min(largest, self._part_size)
+                assembly = AssemblyInParts(array, target, detour, self._put, part_size)
             self._passing.append(assembly)
         else:
             self._staying.append(assembly)
@@ -89,29 +96,44 @@ class Loads:
         return assembly
 
     def read(self) -> None:
-        self._read([(each, request) for each in self._staying for request in each.requests])
+        check_room(assembly for _, assembly in self._all)
+        staying = [(each, request) for each in self._staying for request in each.requests]
+        with self._arrivals(staying) as arriving:
+            for number, values in arriving:
+                assembly, request = staying[number]
+                assembly.add(request.box, values)
         passing = [(each, request) for each in self._passing for request in each.requests]
-        requests, under_way = [request for _, request in passing], list[Any]()
+        if not passing:
+            return
+        requests = [request for _, request in passing]
         size = sum(each.nbytes for each in requests) if self._memory is None else self._part_size
         for wave in request_batches(passing, requests, size):
-            earlier, under_way = under_way, self._read(wave)
-            jax.block_until_ready(earlier)
+            with self._arrivals(wave) as arriving:
+                for number, values in arriving:
+                    assembly, request = wave[number]
+                    self._in_flight.make_room()
+                    self._in_flight.add(assembly.add(request.box, values))
+            if self._memory is not None:
+                self._in_flight.end_wave()
+
+    def discard(self) -> None:
+        for _, assembly in self._all:
+            assembly.discard()
+        vars(self).pop("_in_flight", None)
+
+    @functools.cached_property
+    def _in_flight(self) -> InFlight:
+        """It is made at its first use, as asking for a device starts a back end."""
+        return InFlight(platform_of(jax.local_devices()[0]).most_in_flight)
 
     def finish(self) -> None:
         """It can run collectives, so only once every host has read its part, and in one order."""
+        vars(self).pop("_in_flight", None)  # It would keep each array that is about to be replaced.
         for _, assembly in (
             sorted(self._all, key=operator.itemgetter(0)) if self._collective else self._all
         ):
             assembly.finish()
 
-    def _read(self, wanted: Sequence[tuple[Assembly, Request]]) -> list[Any]:
-        """Returns the transfers that will have to be awaited."""
-        sent = []
+    def _arrivals(self, wanted: Sequence[tuple[Assembly, Request]]) -> contextlib.closing[Arrivals]:
         requests, memory = [request for _, request in wanted], self._memory and self._memory // 2
-        with contextlib.closing(read(requests, memory)) as arriving:
-            for number, values in arriving:
-                assembly, request = wanted[number]
-                moving = assembly.add(request.box, values)
-                if self._memory is not None:
-                    sent.append(moving)
-        return sent
+        return contextlib.closing(read(requests, memory))

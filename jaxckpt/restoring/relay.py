@@ -21,6 +21,7 @@ from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.format.checksums import checksum
 from jaxckpt.format.host_values import Blob, UnreadHostValues
 from jaxckpt.format.scopes import Scope
+from jaxckpt.restoring.places import was_sharded
 from jaxckpt.storage import Location
 
 _PLAIN_FIELDS = ("step", "saved_at", "identity", "hosts", "is_keyed")
@@ -31,6 +32,7 @@ class _RelayedArray(LazyArray):
     relay: "Relay"
     number: int
     is_divisible: bool
+    was_sharded: bool
 
     @property
     def origin(self) -> Hashable:
@@ -151,13 +153,19 @@ class Relay(Checkpoint):
             return ["own", values.encode(value.all_with_blobs(), self._encode)]
         tag, array = (value.tag, value.array) if isinstance(value, Blob) else ("array", value)
         self._originals.append(array)
-        return [tag, [values.encode_array_type(array), array.reads_parts]]
+        return [tag, [values.encode_array_type(array), array.reads_parts, was_sharded(array)]]
 
     def _decode(self, tag: str, body: Any) -> Any:
         if tag == "own":
             trees = values.decode(body, self._decode)
             return UnreadHostValues(len(trees), trees.__getitem__, self.location, threads=1)
         members = values.decode_array_type(body[0])
-        array = _RelayedArray(*members, relay=self, number=len(self._arrays), is_divisible=body[1])
+        array = _RelayedArray(
+            *members,
+            relay=self,
+            number=len(self._arrays),
+            is_divisible=body[1],
+            was_sharded=body[2],
+        )
         self._arrays.append(array)
         return array if tag == "array" else Blob(tag, array)

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 
+from jaxckpt import jax_versions
 from jaxckpt.cluster import job_size
 from jaxckpt.devices.programs import allowing_transfers
-from jaxckpt.errors import MismatchError
+from jaxckpt.devices.targets import lacks_sharding
+from jaxckpt.errors import MismatchError, UnsupportedError
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.restoring import in_place
@@ -19,6 +21,7 @@ from jaxckpt.restoring.host_statics import own_provenance
 from jaxckpt.restoring.lineage import Outline
 from jaxckpt.restoring.matching import Matcher
 from jaxckpt.restoring.options import LoadOptions, Remedies, Restored
+from jaxckpt.restoring.places import Places
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.recipes import build
 from jaxckpt.text import listing, shown
@@ -59,12 +62,17 @@ def restore(checkpoint: Checkpoint, like: Any, options: LoadOptions) -> Restored
 
 
 def spans_hosts(like: Any) -> bool:
-    shardings = (getattr(leaf.value, "sharding", None) for leaf in Flat(like).leaves)
-    return job_size()[1] > 1 and any(
-        isinstance(getattr(each, "mesh", None), jax.sharding.AbstractMesh)
-        or (isinstance(each, jax.sharding.Sharding) and not each.is_fully_addressable)
-        for each in shardings
-    )
+    """Whether a restore into this template may give an array of which other hosts have parts."""
+    return job_size()[1] > 1 and any(_may_span_hosts(leaf.value) for leaf in Flat(like).leaves)
+
+
+def _may_span_hosts(template: Any) -> bool:
+    sharding = getattr(template, "sharding", None)
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return True
+    if isinstance(sharding, jax.sharding.Sharding):
+        return not sharding.is_fully_addressable
+    return lacks_sharding(template)
 
 
 class Restore:
@@ -98,13 +106,15 @@ class Restore:
             self._provenance = provenance | Provenance(applied=set(applied))
             if remedies.lineage:
                 provenance = remedies.lineage.with_own_changes(provenance)
-            self._matcher = Matcher(checkpoint, loads, options, remedies, provenance)
+            places = Places(self._tree, provenance, remedies, root)
+            self._matcher = Matcher(checkpoint, loads, options, remedies, provenance, places)
             self._recipe = self._match(like, root)
         line = "differed between the hosts, whose number has changed, so it needs an on_resize"
         skip = self._matcher.skip
         self._matcher.differences += [(name, line) for name in unresolved if name not in skip]
         self._check_skip()
         self._check(has_template=like is not None, root=root)
+        self._check_places()
 
     @property
     def size(self) -> int:
@@ -119,6 +129,10 @@ class Restore:
         with collection_paused():
             self._loads.read()
         self._matcher.memory_maps.check()
+
+    def discard(self) -> None:
+        """Frees what has been read. An error's traceback would keep it on the devices."""
+        self._loads.discard()
 
     def finish(self) -> Restored:
         matcher, template = self._matcher, None
@@ -214,6 +228,17 @@ class Restore:
                 raise MismatchError(
                     f"replicated names {min(matcher.replicated.unused)!r}, which is not in {where}."
                 )
+
+    def _check_places(self) -> None:
+        unplaced = self._matcher.places.unplaced
+        if unplaced and self._remedies.needs_shardings:
+            raise UnsupportedError(
+                f"These leaves were sharded when {self._checkpoint.location} was saved, and would "
+                f"now be whole on one device: {listing(list(map(shown, unplaced)))}. The template "
+                "has no shardings for them, and the checkpoint none that fit this job's devices. "
+                "Call resume(init=new_state), give the template's leaves shardings, or restore "
+                f"inside `with {jax_versions.MESH_SETTER}(mesh):` with the saved mesh's axes."
+            )
 
     def _warn(self) -> None:
         matcher, where = self._matcher, self._checkpoint.location

@@ -11,7 +11,7 @@ from jaxckpt.arrays.kinds import describe, key_dtype, key_impl_of, number_like, 
 from jaxckpt.arrays.naming import summary
 from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.buffers import Array
-from jaxckpt.devices.targets import Target, fits_jax, place_of, pmap_sharding
+from jaxckpt.devices.targets import Target, fits_jax, lacks_sharding, place_of, pmap_sharding
 from jaxckpt.errors import UnsupportedError
 from jaxckpt.restoring.options import Dtypes
 from jaxckpt.tree.sketch import sketch
@@ -84,8 +84,8 @@ def like_template(
     if (
         sharding is None
         and copies
-        and isinstance(template, jax.ShapeDtypeStruct)
         and copies == jax.local_device_count()
+        and lacks_sharding(template)
     ):
         sharding = pmap_sharding(saved.shape)
     weak = (

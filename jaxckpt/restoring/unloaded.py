@@ -1,17 +1,18 @@
 """The parts of a template that the checkpoint does not fill: they stay, or come from `init`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jaxckpt.errors import CorruptError, MismatchError, StepChangedError
-from jaxckpt.tree.flatten import Branch, Flat, Node, leaves_of
+from jaxckpt.restoring.fresh import FreshState
+from jaxckpt.tree.flatten import Branch, Leaf, Node, leaves_of
 
 
 class Unloaded:
-    def __init__(self, init: Callable[[], Any] | None, root: str) -> None:
-        self._init = init
+    """Maps each such node of the template to the node whose value it gets."""
+
+    def __init__(self, fresh: FreshState | None, root: str) -> None:
+        self._fresh = fresh
         self._root = root
         self._sources: dict[Node, Node] = {}
 
@@ -19,23 +20,33 @@ class Unloaded:
         self._sources[node] = node
 
     def take_from_init(self) -> None:
-        """Before anything is read, so that the rest of its state is gone by then."""
-        if not (self._init and self._sources):
+        """Is called before anything is read, so that the rest of its state is gone by then."""
+        if self._fresh is None:
             return
-        try:
-            flat = Flat(self._init(), self._root)
-        except (CorruptError, StepChangedError) as error:  # It is no reason to leave this step.
-            raise MismatchError(f"init failed. {error}") from error
+        if self._sources and not self._fresh.is_the_template:
+            self._find_sources(self._fresh)
+        self._fresh.let_go(self._leaves())
+
+    def _find_sources(self, fresh: FreshState) -> None:
+        flat = fresh.flat(self._root)
         holders: list[Node] = [each for each in flat.branches if each.level.holder]
-        fresh = {(each.name, isinstance(each, Branch)): each for each in [*flat.leaves, *holders]}
+        nodes = {(each.name, isinstance(each, Branch)): each for each in [*flat.leaves, *holders]}
         for node in self._sources:
-            self._sources[node] = fresh.get((node.name, isinstance(node, Branch)), node)
+            self._sources[node] = nodes.get((node.name, isinstance(node, Branch)), node)
 
     def value_of(self, node: Node) -> Any:
-        return self._sources[node].value
+        value = self._sources[node].value
+        return self._fresh.value_of(value) if self._fresh else value
 
     @property
     def placeholders(self) -> list[str]:
         """Abstract leaves that are left in the result."""
-        leaves = (leaf for node in self._sources.values() for leaf in leaves_of(node))
-        return [leaf.name for leaf in leaves if isinstance(leaf.value, jax.ShapeDtypeStruct)]
+        names = []
+        for leaf in self._leaves():
+            value = self._fresh.value_of(leaf.value) if self._fresh else leaf.value
+            if isinstance(value, jax.ShapeDtypeStruct):
+                names.append(leaf.name)
+        return names
+
+    def _leaves(self) -> list[Leaf]:
+        return [leaf for node in self._sources.values() for leaf in leaves_of(node)]

@@ -12,6 +12,7 @@ from absl import flags
 from jaxckpt.checkpointer import Checkpointer
 from jaxckpt.cluster import Cluster
 from jaxckpt.errors import CorruptError, NotFoundError, Preempted
+from jaxckpt.restoring.fresh import FreshState
 from jaxckpt.runner.best import BestStep
 from jaxckpt.runner.checkpoint_flags import checkpointer_from_flags
 from jaxckpt.runner.console import say
@@ -67,7 +68,8 @@ class _Evaluator:
         self._own_given: dict[str, Any] = {}
         self._settings: Settings | None = None
         self._experiment: Experiment[Any]
-        self._like: Any = None
+        self._fresh: FreshState | None = None
+        """The template of the next step, whose arrays are let go before that is read."""
 
     def follow(self) -> None:
         done, self._own_given = self._hosts.from_host_0(
@@ -120,9 +122,8 @@ class _Evaluator:
         }
         if record:
             say_changes(record.settings, settings, but="max_steps")
-        self._like = None  # The devices may have no room for two states.
+        self._fresh = None  # The devices may have no room for two states.
         self._experiment = self._kind(FLAGS.config, seed=FLAGS.seed, max_steps=FLAGS.max_steps)
-        self._like = self._experiment.init()
         return settings
 
     def _wait_for_step(self) -> int | None:
@@ -149,8 +150,10 @@ class _Evaluator:
 
     def _judge(self, step: int, trackers: TrackerGroup) -> None:
         """Evaluates `step`, and keeps its state as the next template."""
+        fresh, self._fresh = self._fresh or FreshState(self._experiment.init), None
+        fresh.state()  # Here, so that its errors are not taken for the checkpoint's.
         try:
-            restored = self._run.restore(self._like, step=step)
+            restored = self._run.restore(fresh, step=step)
         except NotFoundError:
             restored = None
         except CorruptError as error:
@@ -161,7 +164,8 @@ class _Evaluator:
         if restored is None:
             say(f"step {step} was deleted before its turn; a larger --keep gives more time")
             return
-        self._like = state = restored.state
+        state: Any = restored.state
+        self._fresh = FreshState(self._experiment.init, state)
         scores = evaluate(
             self._experiment, state, step, self._folder, trackers, self._hosts, self._run.preempted
         )

@@ -80,7 +80,8 @@ class Experiment(abc.ABC, Generic[State]):
         """Builds the state of a new run. `Experiment` has an example.
 
         Returns:
-            The state, which is also the template for a resume.
+            The state, which is also the template for a resume. Keep no reference to its
+            arrays, so that a resume can free them before it reads the saved ones.
         """
 
     @abc.abstractmethod

@@ -110,19 +110,18 @@ class _Trainer:
 
     def _resume(self, record: Record | None) -> bool:
         """Returns whether the evaluation of this step was cut short."""
-        fresh = self._experiment.init()
-        warm = None
-        if FLAGS.init_from:
-            warm = functools.partial(warm_start, self._experiment, fresh, self._hosts)
-        resume = functools.partial(self.checkpointer.resume, fresh, init=warm)
+        resume = functools.partial(self.checkpointer.resume, init=self._experiment.init)
         if record and record.step >= FLAGS.max_steps and not record.owes_evaluation:
             # A job that trains nothing has no use for each host's own values.
             self._state, self._step = resume(on_resize="first")
             if self._step != record.step:  # That checkpoint was damaged, so there may be work left.
+                self._state = None  # The devices may have no room for two states.
                 self._state, self._step = resume(on_resize=FLAGS.on_resize)
         else:
             self._state, self._step = resume(on_resize=FLAGS.on_resize)
         if self._step == 0:
+            if FLAGS.init_from and not self.checkpointer.steps():
+                self._state = warm_start(self._experiment, self._state, self._hosts)
             say(f"starting a new run in {self._folder}, on {_describe_devices()}")
             return False
         say(f"resumed from step {self._step} of {self._folder}, on {_describe_devices()}")
