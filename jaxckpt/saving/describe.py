@@ -24,6 +24,7 @@ from jaxckpt.format.checkpoint import TreeInHand
 from jaxckpt.format.host_values import Blob, PerHostSlot
 from jaxckpt.format.scopes import Scope
 from jaxckpt.format.text_limit import Text, check_text_fits, is_text
+from jaxckpt.saving.one_device import on_one_device
 from jaxckpt.text import shown
 from jaxckpt.tree import (
     containers,  # noqa: F401  Or the first save would import it.
@@ -58,6 +59,8 @@ class ArrayLeaf(NamedTuple):
     """The caller's array. Typed keys are already their data."""
     has_device_axis: bool = False
     """`value` has `pmap`'s axis in front, which `array` lacks."""
+    is_on_one_device: bool = False
+    """If so, it has no replicas. False may also mean that this is not known."""
 
     def with_device_axis(self) -> LazyArray:
         """Returns all the rows of `value`, of which `array` is the first."""
@@ -262,6 +265,11 @@ class _Walk:
     def common_leaf(self, leaf: Leaf) -> Any:
         name, value = leaf.name, leaf.value
         has_device_axis = name in self.replicated and not leaf.held
+        if not (has_device_axis or self.is_trial) and (found := on_one_device(value)):
+            array, placement = found
+            self._arrays.append(ArrayLeaf(name, array, "local", placement, value, False, True))
+            self._leaves[name] = array
+            return array
         if isinstance(value, PerHost):
             own = Flat(value.value, join(name, self.viewpoint.host))
             self._own[name] = self.stored(own, self._own_leaf, name)
