@@ -116,6 +116,10 @@ class HostError(CheckpointError):
     """
 
 
+UNREADABLE = (NotFoundError, CorruptError, UnsupportedError)
+"""What reading a checkpoint raises if it is gone, is damaged, or is of a later format."""
+
+
 class Preempted(SystemExit):
     """A signal asked the job to end, and its state is saved. It is a `SystemExit`.
 

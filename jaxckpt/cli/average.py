@@ -49,8 +49,7 @@ def _inputs(args: argparse.Namespace) -> list[tuple[Location, Step]]:
     steps = [choice.step for choice in choices if choice.step is not None]
     if choices[-1].kind == "step":
         # The folder may still have the steps of a model that this one did not resume from.
-        boundary = listing.other_model_until(listing.sound_manifests(paths[0], steps))
-        steps = [step for step in steps if step > boundary]
+        steps = listing.current_steps(paths[0])
     if len(steps) < (args.last or 2):
         held = counted(len(steps), "step") if steps else "one checkpoint"
         raise UsageError(

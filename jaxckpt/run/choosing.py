@@ -44,19 +44,20 @@ ITSELF = Choice("single", "", None)
 def choose(
     path: Location, step: Step, *, below: int | None = None, ours_only: bool = False
 ) -> Choice | None:
-    """None if nothing was ever saved there, or nothing below `below`."""
+    """None if nothing was ever saved there, or nothing of the current model below `below`."""
     if step == "best":
         # If a writer has pruned that step since, opening it fails, and the caller looks again.
         return Choice.of_step(_best_step(path))
     assert not isinstance(step, str)
     if step is not None and listing.is_committed(path, step):
         return Choice.of_step(step)
+    if below is not None and listing.newest_step(path) is not None:
+        older = [each for each in listing.current_steps(path) if each < below]
+        return Choice.of_step(older[-1]) if older else None
     if (newest := listing.newest_step(path, below=below)) is not None:
         if step is not None:
             raise _no_such_step(path, step, listing.committed_steps(path))
         return Choice.of_step(newest)
-    if below is not None and listing.newest_step(path) is not None:
-        return None
     if ours_only:
         if advice := _misnamed_step(path):
             raise ConflictError(advice)
@@ -197,7 +198,7 @@ def _best_step(run: Location) -> int:
         if len(manifests) == len(steps) or steps == listing.committed_steps(run):
             break
     rule = listing.recorded_rule(manifests)
-    unreadable = [step for step in steps if step not in manifests]
+    unreadable = [step for step in listing.current_among(steps, manifests) if step not in manifests]
     hint = f" An evaluator keeps its best in {run / 'best'}." if (run / "best").entries() else ""
     if not steps:
         raise NotFoundError(f"{run} holds no steps of jaxckpt's, so none is best.")

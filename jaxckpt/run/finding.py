@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shlex
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -137,8 +138,7 @@ def use_sound(
             newest = listing.newest_step(path)
             if newest is not None and newest > max(damaged):
                 return Choice.of_step(newest)
-            causes = "".join(f"\n  {error}" for error in damaged.values())
-            raise CorruptError(f"Every step in {path} is damaged:{causes}")
+            raise _all_damaged(path, damaged)
         return choice
 
     def next_choice() -> Choice | None:
@@ -170,6 +170,18 @@ def use_sound(
             if cluster.index == 0:
                 logger.warning("Step %d is damaged; trying the one before. %s", choice.step, error)
     raise _pruned_too_fast(path)
+
+
+def _all_damaged(path: Location, damaged: dict[int, CorruptError]) -> CorruptError:
+    causes = "".join(f"\n  {error}" for error in damaged.values())
+    other = listing.newest_step(path, below=min(damaged))
+    if other is None:
+        return CorruptError(f"Every step in {path} is damaged:{causes}")
+    return CorruptError(
+        f"Every step of the current model in {path} is damaged:{causes}\nThe steps up to {other} "
+        "are another model's. To start anew, use another folder. To go on from that other model, "
+        f"run: jaxckpt rewind {shlex.quote(str(path))} {other} --yes"
+    )
 
 
 def _pruned_too_fast(path: Location) -> StorageError:

@@ -3,11 +3,15 @@
 A run has diverged if most of the float blocks that changed since its last healthy checkpoint hold
 NaN. The manifest says how many blocks hold NaN, and the two checkpoints' checksums say how many
 changed. So frozen weights hide nothing, and a stray NaN among trained weights stops nothing.
+
+Infinity is also what masks are made of. So it counts only in an array that is infinite throughout,
+and only if no array that changed is still finite.
 """
 
 import collections
 import contextlib
 import itertools
+import math
 import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -42,8 +46,9 @@ class _Tally(NamedTuple):
     """Of the float blocks that changed since the last healthy checkpoint."""
 
     changed_blocks: int
-    nan_blocks: int
-    nan_leaves: list[str]
+    bad_blocks: int
+    bad_leaves: list[str]
+    counts_infinity: bool
 
 
 def check_not_diverged(run: Location, choice: Choice) -> None:
@@ -55,11 +60,11 @@ def check_not_diverged(run: Location, choice: Choice) -> None:
         if not _may_have_diverged(manifest, choice.step):
             return
         steps = [step for step in listing.step_entries(run) if step < choice.step]
-        earlier = listing.sound_manifests(run, steps)
-        healthy = _last_healthy(earlier)
+        saved = listing.sound_manifests(run, steps) | {choice.step: manifest}
+        saved = listing.of_current_model(saved)
+        healthy = _last_healthy({step: saved[step] for step in saved if step < choice.step})
         tally = _tally(run, choice.step, manifest, healthy)
-        if 2 * tally.nan_blocks > tally.changed_blocks:
-            saved = earlier | {choice.step: manifest}
+        if 2 * tally.bad_blocks > tally.changed_blocks:
             points = RecoveryPoints(each.summary(step) for step, each in saved.items())
             raise ConflictError(_refusal(run, choice.step, tally, healthy, points.before_spread))
 
@@ -67,7 +72,7 @@ def check_not_diverged(run: Location, choice: Choice) -> None:
 def _may_have_diverged(manifest: Manifest, step: int) -> bool:
     summary = manifest.summary(step)
     if manifest.nonfinite is not None:
-        return any(leaf.nan_blocks for leaf in summary.unhealthy_leaves.values())
+        return bool(summary.unhealthy_leaves)
     return manifest.version == 1 or bool(summary.symptoms)  # Format 1 did not look for NaN.
 
 
@@ -109,7 +114,9 @@ def _tally(run: Location, step: int, manifest: Manifest, healthy: StepSummary | 
 
 def _count(now: FloatLeaves, before: FloatLeaves | None, record: Mapping[str, NonFinite]) -> _Tally:
     """`before` has the leaves that were finite. Without it, every block counts as changed."""
-    changed_blocks, nan_blocks, nan_leaves = 0, 0, []
+    changed_blocks, has_finite_change = 0, False
+    nan_blocks: dict[str, int] = {}
+    infinite_blocks: dict[str, int] = {}
     for name, values in now.items():
         found = record.get(name)
         was_finite = found.was_finite if found else before is None or name in before
@@ -124,10 +131,27 @@ def _count(now: FloatLeaves, before: FloatLeaves | None, record: Mapping[str, No
             pairs = itertools.zip_longest(values, earlier[: len(values)], fillvalue=earlier[0])
             changed = sum(itertools.starmap(_changed_blocks, pairs))
         changed_blocks += max(changed, with_nan)
-        nan_blocks += with_nan
         if with_nan:
-            nan_leaves.append(name)
-    return _Tally(changed_blocks, nan_blocks, nan_leaves)
+            nan_blocks[name] = with_nan
+        # A scalar, such as a learning rate or a best score, says nothing about the weights.
+        if not changed or not isinstance(values[0], LazyArray) or math.prod(values[0].shape) == 1:
+            continue
+        if found and with_nan + found.infinite_blocks >= blocks and _is_blown_up(values[0]):
+            if found.infinite_blocks:
+                infinite_blocks[name] = min(changed, blocks)
+        else:
+            has_finite_change = True
+    if has_finite_change:
+        infinite_blocks = {}
+    bad = nan_blocks | infinite_blocks
+    return _Tally(changed_blocks, sum(bad.values()), list(bad), bool(infinite_blocks))
+
+
+def _is_blown_up(array: LazyArray) -> bool:
+    """Whether none of its first values is finite. If they are damaged, a restore will say so."""
+    with contextlib.suppress(CorruptError), np.errstate(invalid="ignore"):
+        return not np.isfinite(_sample(array)).any()
+    return False
 
 
 def _float_leaves(checkpoint: NativeCheckpoint) -> FloatLeaves:
@@ -193,10 +217,11 @@ def _refusal(
     def rewind_to(summary: StepSummary) -> str:
         return f"jaxckpt rewind {shlex.quote(str(run))} {summary.step} --yes"
 
+    held = "NaN or infinity" if tally.counts_infinity else "NaN"
     lines = [
-        f"The run in {run} has diverged: in step {step}, {tally.nan_blocks:,} of the "
-        f"{tally.changed_blocks:,} float blocks that changed hold NaN, in "
-        f"{listed(tally.nan_leaves, 3)}."
+        f"The run in {run} has diverged: in step {step}, {tally.bad_blocks:,} of the "
+        f"{tally.changed_blocks:,} float blocks that changed hold {held}, in "
+        f"{listed(tally.bad_leaves, 3)}."
     ]
     if healthy is None:
         lines.append("No healthy step is left. To start anew, use another folder.")

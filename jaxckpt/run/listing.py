@@ -111,14 +111,23 @@ def recorded_rule(manifests: dict[int, Manifest]) -> BestRule | None:
     return next((each.best for each in reversed(manifests.values()) if each.best), None)
 
 
-def other_model_until(manifests: dict[int, Manifest]) -> int:
-    """Returns the last step that another model left in the run's folder, or -1."""
-    return max((each.rules.other_model_until for each in manifests.values()), default=-1)
+def current_among(steps: Iterable[int], manifests: dict[int, Manifest]) -> list[int]:
+    """Leaves out the steps that, by the run's manifests, another model left in its folder.
+
+    Whatever picks a step for the user must pick from these.
+    """
+    boundary = max((each.rules.other_model_until for each in manifests.values()), default=-1)
+    return [step for step in steps if step > boundary]
+
+
+def current_steps(run: Location) -> list[int]:
+    """Returns the finished steps of the model that was saved last, damaged ones included."""
+    steps = committed_steps(run)
+    return current_among(steps, sound_manifests(run, steps))
 
 
 def of_current_model(manifests: dict[int, Manifest]) -> dict[int, Manifest]:
-    boundary = other_model_until(manifests)
-    return {step: each for step, each in manifests.items() if step > boundary}
+    return {step: manifests[step] for step in current_among(manifests, manifests)}
 
 
 def ranked_by(rule: BestRule, manifests: dict[int, Manifest]) -> list[int]:

@@ -9,8 +9,8 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 from jaxckpt.errors import (
     CheckpointError,
@@ -28,7 +28,7 @@ from jaxckpt.policy import INHERIT, Keep, best_rule
 from jaxckpt.run import inheriting, leftovers, listing
 from jaxckpt.run.choosing import refuse_other_tools_run
 from jaxckpt.run.folders import StepFolders
-from jaxckpt.run.metric_check import MetricCheck
+from jaxckpt.run.metric_check import MetricCheck, refuse_misspelt
 from jaxckpt.run.retention import Retention
 from jaxckpt.saving.destinations import Admission
 from jaxckpt.storage import Entry, Location, probe
@@ -48,7 +48,7 @@ class _Head(NamedTuple):
     step: int
     token: str | None = None
     is_ours: bool = False
-    """This writer saved or resumed the step."""
+    """This writer saved or restored the step, and so may save it again."""
 
 
 _EMPTY = _Head(-1)
@@ -66,6 +66,9 @@ class RunWriter:
         """The rules for the next save, with the token of the step that they follow."""
         self._metric_check = MetricCheck()
         self._first_step: int | None = None
+        self._restored_step: int | None = None
+        self._own_model_token: str | None = None
+        """That of a step which this job saved, or restored into a template of its model."""
         self._folders = StepFolders(run)
         self._retention = Retention(run, beat)
         self._head: _Head | None = None
@@ -88,31 +91,53 @@ class RunWriter:
                 raise
 
     def resumed(
-        self, step: int | None, token: str | None = None, damaged: list[int] | None = None
+        self,
+        step: int | None,
+        token: str | None = None,
+        damaged: list[int] | None = None,
+        *,
+        is_only_a_look: bool = False,
     ) -> None:
-        """Records that the newest sound step has loaded, and sets aside those above it."""
+        """Records that the newest sound step has loaded, and sets aside those above it.
+
+        A restore with no template `is_only_a_look`: the job may yet train another model.
+        """
         for each in damaged or ():
             self._set_aside(each, "damaged")
         self._head = _EMPTY if step is None else _Head(step, token, True)
         self._folders.forget()
         if step is not None:
+            self._note_restore(step, token, is_only_a_look)
             later = listing.above(listing.step_entries(self.run), step)
             without_manifest = leftovers.steps_without_manifest(self.run, later)
             if without_manifest:
                 said = leftovers.describe_missing_manifests(without_manifest)
                 logger.warning("Going on from step %d of %s. %s", step, self.run, said)
 
-    def loaded(self, step: int, token: str) -> None:
+    def loaded(self, step: int, token: str, *, is_only_a_look: bool = False) -> None:
         """Records that a step was loaded by its number, which resumes it if it is the newest."""
         if self._head is None:
             self._head = self._look()
         if self._head == _Head(step, token):
             self._head = _Head(step, token, True)
+        self._note_restore(step, token, is_only_a_look)
 
     def note_first_step(self, step: int) -> None:
         """Records the first step of the job's loop, whether or not that step is saved."""
         if self._first_step is None:
             self._first_step = step
+
+    def check_first_metrics(self, metrics: Mapping[str, Any], *, is_only_host: bool) -> None:
+        """Raises at a loop's first call if it misspells the metric of the rules in force.
+
+        Of several hosts only host 0 reads the run's rules, and it must not raise alone. There, an
+        inherited metric is checked at the first save.
+        """
+        keep = self._keep
+        if is_only_host and keep.last == INHERIT:
+            with contextlib.suppress(StorageError):  # The first save looks again.
+                keep = self._rules_after(self._head or self._look()).keep
+        refuse_misspelt(keep, metrics)
 
     def check_metrics(self, metrics: Collection[str], is_last_chance: bool) -> None:
         """Raises if an admitted step misspells the metric by which the run keeps its best."""
@@ -142,12 +167,13 @@ class RunWriter:
         head = self._check_alone(entries)
         below = (each for each in reversed(entries) if each < step and each <= head.step)
         earlier = list(itertools.islice(below, _OLDER_FOLDERS))
+        may_reuse = self._rules_after(head).keep.last not in (0, 1)
         if step > head.step:
             follows = head.token if names.TOKEN.fullmatch(head.token or "") else None
-            return Admission(follows, None, earlier)
+            return Admission(follows, None, earlier, may_reuse)
         if step == head.step and head.is_ours:
             existing = self._own_manifest(head)
-            return Admission(existing.follows if existing else None, existing, earlier)
+            return Admission(existing.follows if existing else None, existing, earlier, may_reuse)
         raise ConflictError(
             f"Cannot save step {step}: {self.run} already has step {head.step}. "
             + worded(
@@ -179,6 +205,13 @@ class RunWriter:
             logger.warning("What an earlier save left could not be deleted. %s", error)
         self._may_have_leftovers = False
 
+    def other_model_until(self, attempt: Attempt, manifest: Manifest) -> int:
+        head = self._head or _EMPTY
+        if self._is_another_model(head, attempt, manifest):
+            # An overwrite replaces the newest step by this model's.
+            return min(head.step, (manifest.step or 0) - 1)
+        return self._rules_after(head).other_model_until
+
     def commit(
         self, attempt: Attempt, manifest: Manifest, existing: Manifest | None
     ) -> Callable[[], None]:
@@ -187,8 +220,13 @@ class RunWriter:
         rules = self._rules_after(head)
         best = best_rule(rules.keep)
         if existing is None or manifest.token != existing.token:
-            if self._is_another_model(head, attempt, manifest):
-                rules = rules._replace(other_model_until=head.step)
+            until = self.other_model_until(attempt, manifest)
+            if until > rules.other_model_until:
+                rules = rules._replace(other_model_until=until)
+                logger.warning(
+                    "This job did not resume, and %s holds another model's checkpoints. Those up "
+                    "to step %d stay, but a resume now goes on from this job's.", self.run, until,
+                )  # fmt: skip
             manifest = dataclasses.replace(manifest, rules=rules, best=best)
             self._commit(attempt, manifest, existing, head)
             before, entries = entries, self._folders.look()
@@ -207,6 +245,12 @@ class RunWriter:
         for each in reversed(later):
             self._set_aside(each, "rewound")
         self._head = _Head(step, token, True)
+        self._own_model_token = token
+
+    def _note_restore(self, step: int, token: str | None, is_only_a_look: bool) -> None:
+        self._restored_step = step
+        if not is_only_a_look and self._head == _Head(step, token, True):
+            self._own_model_token = token
 
     def _rules_after(self, head: _Head) -> RunRules:
         """Returns this job's rules, with what it inherits from the run up to that step."""
@@ -221,18 +265,12 @@ class RunWriter:
 
     def _is_another_model(self, head: _Head, attempt: Attempt, manifest: Manifest) -> bool:
         """Whether this job never resumed, and does not continue the training that is in the run."""
-        if head.is_ours or head == _EMPTY:
+        if head == _EMPTY or (head.is_ours and head.token == self._own_model_token):
             return False
-        has_started_over = self._first_step is not None and self._first_step < head.step
-        if not has_started_over and inheriting.holds_same_model(
-            self.run, head.step, attempt.folder, manifest
-        ):
-            return False
-        logger.warning(
-            "This job did not resume, and %s holds another model's checkpoints. Those up to step "
-            "%d stay, but a resume now goes on from this job's.", self.run, head.step,
-        )  # fmt: skip
-        return True
+        goes_on_from = head.step if self._restored_step is None else self._restored_step
+        if self._first_step is not None and self._first_step < goes_on_from:
+            return True
+        return not inheriting.holds_same_model(self.run, head.step, attempt.folder, manifest)
 
     def _commit(
         self, attempt: Attempt, manifest: Manifest, replacing: Manifest | None, head: _Head
@@ -299,6 +337,7 @@ class RunWriter:
     def _advance(self, manifest: Manifest) -> None:
         assert manifest.step is not None
         self._head = _Head(manifest.step, manifest.token, True)
+        self._own_model_token = manifest.token
         self._in_doubt.clear()
         self._retention.remember(manifest)
 
@@ -319,6 +358,7 @@ class RunWriter:
         token = None if step < 0 else self._token_of(step, head.token)
         if token in self._in_doubt:
             head = self._head = _Head(step, token, True)
+            self._own_model_token = token
         if step == head.step and token in (head.token, listing.DAMAGED):
             return head
         if token is not None or step > head.step:

@@ -39,6 +39,7 @@ class Agreement(NamedTuple):
     """The token of the step, if it is already there."""
     follows: str | None
     earlier: Sequence[Location]
+    may_reuse: bool
     """As in `Admission`."""
     manifest: Manifest | None
     """On host 0, with only its labels so far."""
@@ -78,7 +79,7 @@ def agree(
         steps, all_wishes, sums, provenances, outlines, copies = zip(*reports, strict=True)
         checks.check_together(steps, description)
         joined = Wishes(*map(max, zip(*all_wishes, strict=True)))
-        follows, existing, earlier = destination.admit(step)
+        follows, existing, earlier, may_reuse = destination.admit(step)
         labels = label(bool(joined.signal))._asdict()
         labels["metrics"] = with_means_of_all_hosts(
             labels["metrics"], sums, is_last_chance=bool(joined.signal)
@@ -102,10 +103,12 @@ def agree(
             existing and existing.token,
             follows,
             earlier,
+            may_reuse,
         ]
 
     answer = cluster.together("save", report, admit)
-    odd_host, statics_differ, token, joined, copies_match, repeats, follows, earlier = answer
+    odd_host, statics_differ, token, joined, copies_match, *admitted = answer
+    repeats, follows, earlier, may_reuse = admitted
     assert description is not None
     if odd_host:
         checks.explain_different_trees(cluster, description, odd_host)
@@ -122,6 +125,7 @@ def agree(
         repeats,
         follows,
         list(map(destination.location_of, earlier)),
+        may_reuse,
         manifest,
         existing,
     )

@@ -22,6 +22,8 @@ class Admission(NamedTuple):
     """If this very step is there, and may be saved again."""
     earlier: Sequence[int] = ()
     """The last few folders before this step's, newest first. Some may be unfinished."""
+    may_reuse: bool = False
+    """The run keeps the step before its newest, from which unchanged files are taken."""
 
 
 class Destination(Protocol):
@@ -34,6 +36,9 @@ class Destination(Protocol):
 
     def make_room(self, attempt: Attempt) -> None:
         """Before the attempt first writes."""
+
+    def other_model_until(self, attempt: Attempt, manifest: Manifest) -> int:
+        """Returns the last step that is known to be another model's than this save's, or -1."""
 
     def commit(
         self, attempt: Attempt, manifest: Manifest, existing: Manifest | None
@@ -66,6 +71,9 @@ class Single(NamedTuple):
 
     def make_room(self, attempt: Attempt) -> None:
         pass
+
+    def other_model_until(self, attempt: Attempt, manifest: Manifest) -> int:
+        return -1
 
     def commit(
         self, attempt: Attempt, manifest: Manifest, existing: Manifest | None

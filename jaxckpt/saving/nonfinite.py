@@ -1,20 +1,21 @@
 """Makes a manifest's record of the leaves that hold NaN or infinity.
 
 Each host reports what the scan of its files has found. Host 0 adds the reports up, and looks in the
-run's earlier checkpoints for whether each of those leaves was finite before.
+run's earlier checkpoints for whether each of those leaves was finite before. For a run's first
+checkpoint, it goes by the state that the job began with.
 """
 
 import cmath
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jaxckpt.arrays.dtypes import is_float
 from jaxckpt.arrays.lazy import LazyArray
 from jaxckpt.arrays.streaming import Progress, parts_of, streamed
 from jaxckpt.buffers import as_bytes
-from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
+from jaxckpt.errors import UNREADABLE
 from jaxckpt.format.index import WrittenFile
 from jaxckpt.format.leaves import stored_leaves
 from jaxckpt.format.manifest import Manifest, read_manifest
@@ -23,6 +24,7 @@ from jaxckpt.format.scanning import is_finite
 from jaxckpt.format.siblings import sibling_folders
 from jaxckpt.health import NonFinite
 from jaxckpt.saving.describe import Description
+from jaxckpt.saving.fresh_state import finite_arrays
 from jaxckpt.storage import Location
 from jaxckpt.tree.keys import join
 
@@ -87,16 +89,37 @@ class FiniteBefore:
     def __init__(self) -> None:
         self._last: tuple[str, Mapping[str, NonFinite]] | None = None
         """The token and the record of the last save."""
+        self._finite_at_start: set[str] = set()
 
-    def completed(self, manifest: Manifest, folder: Location, progress: Progress) -> Manifest:
-        """Returns the manifest with `was_finite` filled in for each leaf of its record."""
+    def start_from(self, state: Any) -> None:
+        """Notes the state with which a new run begins. It keeps none of the arrays."""
+        self._finite_at_start = finite_arrays(state)
+
+    def completed(
+        self,
+        manifest: Manifest,
+        folder: Location,
+        other_model_until: Callable[[], int],
+        progress: Progress,
+    ) -> Manifest:
+        """Returns the manifest with `was_finite` filled in for each leaf of its record.
+
+        `other_model_until` gives the last step that says nothing about this model's leaves.
+        """
         record = manifest.nonfinite or {}
         verdicts: dict[str, bool] = {}
         if self._last is not None and self._last[0] == manifest.follows:
             verdicts = {name: leaf.was_finite for name, leaf in self._last[1].items()}
+        elif manifest.follows is None:
+            # The start may have been a template of zeros, in which a mask is finite too. So it is
+            # believed only if most of its arrays have gone bad, as they do when a run diverges.
+            gone_bad = self._finite_at_start & record.keys()
+            if 2 * len(gone_bad) > len(self._finite_at_start):
+                verdicts = dict.fromkeys(gone_bad, True)
         new = record.keys() - verdicts.keys()
         if new and manifest.step is not None:
-            verdicts |= _look_back(new, folder, manifest.step, progress)
+            earlier = _earlier_checkpoints(folder, manifest.step, other_model_until())
+            verdicts |= _look_back(new, earlier, progress)
         record = {
             name: leaf._replace(was_finite=verdicts.get(name, False))
             for name, leaf in record.items()
@@ -105,17 +128,19 @@ class FiniteBefore:
         return dataclasses.replace(manifest, nonfinite=record)
 
 
-def _look_back(names: set[str], folder: Location, step: int, progress: Progress) -> dict[str, bool]:
-    """Returns whether each leaf was finite before `step`. A leaf that is left out never was."""
+def _look_back(
+    names: set[str], checkpoints: Iterable[tuple[Location, Manifest]], progress: Progress
+) -> dict[str, bool]:
+    """Returns whether each leaf was finite before. A leaf that is left out never was."""
     verdicts: dict[str, bool] = {}
-    for looks, (earlier, manifest) in enumerate(_earlier_checkpoints(folder, step), 1):
+    for looks, (earlier, manifest) in enumerate(checkpoints, 1):
         for name, leaf in (manifest.nonfinite or {}).items():
             if name in names:
                 verdicts.setdefault(name, leaf.was_finite)
         unknown = names - verdicts.keys()
         if not unknown:
             break
-        with contextlib.suppress(NotFoundError, CorruptError, UnsupportedError):
+        with contextlib.suppress(*UNREADABLE):
             verdicts |= dict.fromkeys(_finite_among(unknown, earlier, manifest, progress), True)
             # A record also speaks for all the steps before its own.
             if manifest.nonfinite is not None:
@@ -125,14 +150,17 @@ def _look_back(names: set[str], folder: Location, step: int, progress: Progress)
     return verdicts
 
 
-def _earlier_checkpoints(folder: Location, step: int) -> Iterator[tuple[Location, Manifest]]:
-    """Yields the run's checkpoints before `step` whose manifests can be read, newest first."""
+def _earlier_checkpoints(
+    folder: Location, step: int, other_model_until: int
+) -> Iterator[tuple[Location, Manifest]]:
+    """Yields this model's checkpoints before `step` whose manifests can be read, newest first."""
     for number, earlier in reversed(sibling_folders(folder).items()):
-        if number < step:
+        if other_model_until < number < step:
             try:
                 manifest = read_manifest(earlier)
-            except (NotFoundError, CorruptError, UnsupportedError):
+            except UNREADABLE:
                 continue
+            other_model_until = max(other_model_until, manifest.rules.other_model_until)
             yield earlier, manifest
 
 

@@ -109,6 +109,7 @@ class Saver:
     ) -> None:
         self.stager = Stager(staging)
         self.history = History(cluster.index) if reuse else None
+        self.finite_before = FiniteBefore()
         self.expects_to_link = False
         """In the call, going by the last save. The hosts must know before they plan the next."""
         self._cluster = cluster
@@ -117,7 +118,6 @@ class Saver:
         self._budget = budget
         self._pulse = pulse or Pulse()
         self._sharing = Sharing(cluster, gather)
-        self._finite_before = FiniteBefore()
         self._planner = Planner(cluster.index, gather=gather)
         self._has_warned_of: set[str] = set()
         """The names of the values that differed, and were too large to store."""
@@ -140,7 +140,7 @@ class Saver:
             # Host 0 takes forwarded files only in the background.
             reaches_the_folder = is_shared or cluster.index == 0
             room = self._budget.snapshot if reaches_the_folder else math.inf
-            history = self.history if reaches_the_folder else None
+            history = self.history if reaches_the_folder and agreement.may_reuse else None
             prospect = history.prospect_for(agreement) if history else Prospect()
             plan = self._planner.plan(description.arrays, placements, room, prospect.steady)
             if agreement.repeats:
@@ -250,7 +250,9 @@ class Saver:
             whole = manifest if snapshot is None else _completed(manifest, snapshot.common, reports)
             with self._pulse.during(f"commit {attempt.folder}"):
                 if snapshot is not None:
-                    whole = self._finite_before.completed(whole, attempt.folder, self._pulse.beat)
+                    until = functools.partial(self._destination.other_model_until, attempt, whole)
+                    beat = self._pulse.beat
+                    whole = self.finite_before.completed(whole, attempt.folder, until, beat)
                 tidying.append(self._destination.commit(attempt, whole, existing))
             written = sum(report.written_bytes for report in reports)
             announce(Committed(whole, written, sum(report.reused_bytes for report in reports)))

@@ -131,6 +131,91 @@ def test_masks_placeholders_and_frozen_weights_neither_trigger_nor_hide(tmp_path
     assert "Step 6 is the last healthy one" in refusal(tmp_path, state_at(0))
 
 
+def new_run(run, fresh, state_at, **options):
+    with Checkpointer(run) as ckpt:
+        ckpt.resume(fresh, **options)
+        for step in (1, 2, 3):
+            ckpt.save(step, state_at(step))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_run_that_diverges_before_its_first_checkpoint_is_refused(tmp_path, bad):
+    def fresh():
+        model = nnx.Linear(4, 8, rngs=nnx.Rngs(0), param_dtype=jnp.bfloat16)
+        return {"model": nnx.state(model), "history": jnp.full(8 * BLOCK, jnp.nan)}
+
+    like, blown_up = jax.eval_shape(fresh), jax.tree.map(lambda each: each + bad, fresh())
+    new_run(tmp_path, like, lambda step: blown_up, init=fresh)
+    assert "No healthy step is left" in refusal(tmp_path, like)
+
+
+@pytest.mark.parametrize("template", ["the first state", "zeros"])
+@pytest.mark.parametrize("bystander", BYSTANDERS.values(), ids=BYSTANDERS)
+def test_masks_and_placeholders_in_a_first_checkpoint_stop_nothing(tmp_path, bystander, template):
+    def state_at(step):
+        return {"w": np.full(3, step * 1.0), "other": [bystander(step)] * copies}
+
+    copies = 1 if template == "zeros" else 3
+    fresh = jax.tree.map(lambda each: np.zeros_like(each) if np.ndim(each) else each, state_at(0))
+    new_run(tmp_path, fresh if template == "zeros" else state_at(0), state_at)
+    assert resumed_step(tmp_path, state_at(0)) == 3
+    assert not any(each["unhealthy"] for each in cli_json("ls", tmp_path)["steps"])
+
+
+def test_all_hosts_refuse_a_run_that_diverged_before_its_first_checkpoint(tmp_path):
+    def first_job(host, ckpt):
+        ckpt.resume(weights(0))
+        ckpt.save(5, weights(5))
+        ckpt.close()
+
+    def second_job(host, ckpt):
+        with pytest.raises(ConflictError, match="has diverged"):
+            ckpt.resume(weights(0))
+        return "refused"
+
+    assert simulated_job(2, tmp_path)[1](first_job) == [None] * 2
+    assert simulated_job(2, tmp_path)[1](second_job) == ["refused"] * 2
+
+
+def test_weights_that_are_infinite_throughout_are_refused(tmp_path):
+    def state_at(step):
+        value = step if step < 3 else np.inf
+        return {"w": np.full(9, value, "float32"), "b": np.full(3, -value, "float32")}
+
+    train(tmp_path, state_at)
+    assert "Step 2 is the last healthy one" in refusal(tmp_path, state_at(0))
+
+
+@pytest.mark.parametrize("is_whole", [False, True], ids=["frozen weights", "trained weights"])
+def test_a_mask_that_was_finite_at_first_stops_nothing(tmp_path, is_whole):
+    def state_at(step):
+        mask = np.zeros(8 * BLOCK, "float32")
+        if step > 2:
+            mask[:: 1 if is_whole else 2] = -np.inf
+        return {"w": np.full(3, step if is_whole else 1, "float32"), "mask": mask}
+
+    assert resumed_step(train(tmp_path, state_at), state_at(0)) == 5
+
+
+def start_over(run, state_at, steps):
+    with Checkpointer(run, every_steps=10) as ckpt:
+        for step in (0, *steps):
+            ckpt.maybe_save(step + 1, state_at(step))
+
+
+def test_another_models_steps_do_not_make_a_placeholder_count(tmp_path):
+    train(tmp_path, lambda step: {"buffer": np.zeros(3)})
+    start_over(tmp_path, lambda step: {"buffer": np.full(3, np.nan)}, [9, 19])
+    assert resumed_step(tmp_path, {"buffer": np.zeros(3)}) == 20
+
+
+def test_a_refusal_never_offers_another_models_step(tmp_path):
+    train(tmp_path, lambda step: weights(1))
+    start_over(tmp_path, lambda step: weights(step, diverges_at=15), [9, 19])
+    shutil.rmtree(step_folder(tmp_path, 10))
+    assert "No healthy step is left" in refusal(tmp_path, weights(0))
+
+
 def test_a_placeholder_counts_once_it_has_been_finite(tmp_path):
     train(tmp_path, lambda step: {"w": np.full(3, 1.0 if step == 2 else np.nan)})
     assert "Step 2 is the last healthy one" in refusal(tmp_path, {"w": np.zeros(3)})

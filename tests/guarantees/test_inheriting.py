@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import Checkpointer, Keep
+from jaxckpt import Checkpointer, CorruptError, Keep
 from tests.cli.commands import cli, cli_json
 from tests.format.test_versions import VERSION_1, VERSION_2
 from tests.guarantees.runs import (
+    arrays_file,
+    flip_bit,
     forged,
     partly_frozen,
     save_steps,
@@ -23,7 +25,7 @@ from tests.guarantees.runs import (
 def job(run, steps, keep=None, metrics=lambda step: None):
     """Resumes, saves these steps, and returns those that the run then has."""
     with Checkpointer(run, keep=keep) as ckpt:
-        ckpt.restore()
+        ckpt.resume(None)
         for step in steps:
             ckpt.save(step, state_of(step), metrics=metrics(step))
     return jaxckpt.steps(run)
@@ -68,6 +70,18 @@ def test_a_job_that_inherits_one_last_step_saves_frozen_weights_whole(tmp_path):
         job(tmp_path, [1], Keep(last=1))
         job(tmp_path, range(2, 8))
         assert (versions(tmp_path), heard) == ({7: 7}, [])
+
+
+@pytest.mark.parametrize(("last", "reuses"), [(1, False), (2, True)])
+def test_the_inherited_rules_decide_whether_files_are_reused(tmp_path, last, reuses):
+    saves = []
+    with partly_frozen():
+        job(tmp_path, [1], Keep(last=last, every_steps=1))
+        with Checkpointer(tmp_path, on_saved=saves.append) as ckpt:
+            ckpt.resume(state_of(0))
+            for step in range(2, 7):
+                ckpt.save(step, state_of(step))
+    assert any(each.reused_bytes for each in saves) == reuses
 
 
 def test_a_rewind_takes_back_the_steps_but_not_the_rules(tmp_path):
@@ -168,6 +182,42 @@ def test_a_loop_that_starts_over_is_another_model_with_a_best_step_of_its_own(tm
     assert jaxckpt.steps(tmp_path) == [1, 5, 15]
 
 
+def start_over(run, steps):
+    """Trains a second model of the same shapes, which saves every tenth step."""
+    with Checkpointer(run, every_steps=10) as ckpt:
+        for step in range(1, steps + 1):
+            ckpt.maybe_save(step, state_of(step))
+
+
+def test_no_fallback_reaches_another_models_steps(tmp_path):
+    job(tmp_path, [4, 5])
+    start_over(tmp_path, 20)
+    flip_bit(arrays_file(tmp_path, 20))
+    assert Checkpointer(tmp_path, read_only=True).restore().step == 10
+    shutil.rmtree(step_folder(tmp_path, 10))
+    with pytest.raises(CorruptError, match="steps up to 5 are another model's"):
+        job(tmp_path, [6, 7])
+    with pytest.raises(CorruptError) as caught:
+        jaxckpt.load(tmp_path)
+    assert "step=5" not in str(caught.value)
+    assert jaxckpt.steps(tmp_path) == [4, 5, 20]
+
+
+@pytest.mark.parametrize("step", [None, 1, 2])
+@pytest.mark.parametrize(
+    ("first", "size", "kept"),
+    [(3, 7, [1, 2, 20, 30]), (0, None, [1, 2, 20, 30]), (3, None, [20, 30])],
+    ids=["other shapes", "starts over", "goes on"],
+)
+def test_a_restore_with_no_template_is_no_resume(tmp_path, step, first, size, kept):
+    job(tmp_path, [1, 2])
+    with Checkpointer(tmp_path, every_steps=10) as ckpt:
+        state = ckpt.restore(step=step).state
+        for each in (first, 10, 20, 30):
+            ckpt.maybe_save(each, state_of(0, size=size) if size else state)
+    assert jaxckpt.steps(tmp_path) == kept
+
+
 def test_a_job_that_goes_on_from_a_load_is_the_same_model(tmp_path):
     job(tmp_path, [1, 2])
     state = jaxckpt.load(tmp_path)
@@ -185,6 +235,16 @@ def test_another_spelling_of_the_metric_is_an_error(tmp_path, metrics, is_inheri
     with pytest.raises(ValueError, match=r"'val/loss', but this step has '[Vv]al.[Ll]oss'"):
         job(tmp_path, [2], None if is_inherited else keep, lambda step: metrics)
     assert jaxckpt.steps(tmp_path) == [1]
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_loop_hears_of_another_spelling_of_an_inherited_metric_at_once(tmp_path, resumes):
+    job(tmp_path, [1], Keep(best=1, metric="val/loss"), lambda step: {"val/loss": 2})
+    with Checkpointer(tmp_path, every_steps=100) as ckpt:
+        if resumes:
+            ckpt.resume(state_of(0))
+        with pytest.raises(ValueError, match="val_loss"):
+            ckpt.maybe_save(2, state_of(2), metrics={"val_loss": 1})
 
 
 def test_a_loop_hears_of_another_spelling_before_it_trains(tmp_path):
