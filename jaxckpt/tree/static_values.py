@@ -189,7 +189,7 @@ class Encoder:
             raise TypeError("The array holds no numbers.")
         kind = "scalar" if isinstance(array, np.generic) else "numpy"
         if isinstance(array, jax.Array):
-            kind = "jax"
+            kind, array = "jax", jax.device_get(array)  # That passes a transfer guard.
         values = np.asarray(array, in_native_order(array.dtype), order="C")
         self.size += values.nbytes // _BYTES_PER_ITEM
         if values.nbytes // _BYTES_PER_ITEM > self._limit:
