@@ -14,6 +14,7 @@ from types import SimpleNamespace
 BENCHMARKS = {
     "throughput": ["disk", "ram", "small", "gpt2", "huge", "pmap"],
     "training": ["blocked", "donating"],
+    "transformer": ["transformer"],
     "idling": ["idle"],
     "scaling": ["part", "memory", "leaves", "size", "hosts"],
     "remote": ["gfile", "s3", "latency"],
@@ -23,6 +24,7 @@ BENCHMARKS = {
     "accelerator": ["adam"],
 }
 MODULE_OF = {name: module for module, names in BENCHMARKS.items() for name in names}
+ORBAX_PEERS = ("Orbax", "Orbax, no compression")
 LONG = ("gpt2", "huge", "size", "donating", "shards", "adam")
 CPU_ONLY = ("start", "memory", "idle", "hosts", *BENCHMARKS["pod"])
 
@@ -117,18 +119,28 @@ def print_table(head, rows):
         print()
 
 
-def print_results(times, rows):
+def print_times(times):
+    def by_peer(title, peers, cell):
+        rows = [
+            [each["work"], *(cell(each, peer) if peer in each["save"] else "" for peer in peers)]
+            for each in times
+        ]
+        print_table([title, *peers], rows)
+
+    def seconds(each, peer):
+        return f"{each['save'][peer]:.3f}; {each['restore'][peer]:.3f}"
+
+    def ratios(each, peer):
+        pairs = (each["save"], each["restore"])
+        return "; ".join(f"{secs[peer] / secs['jaxckpt']:.1f}" for secs in pairs)
+
     peers = list({peer: None for each in times for peer in each["save"]})
+    by_peer("Seconds to save; to restore", peers, seconds)
+    by_peer("Times as fast to save; to restore", ORBAX_PEERS, ratios)
+    by_peer("MiB stored by one save", peers, lambda each, peer: f"{each['stored'][peer]:.1f}")
 
-    def cell(each, peer):
-        return (
-            f"{each['save'][peer]:.3f}; {each['restore'][peer]:.3f}" if peer in each["save"] else ""
-        )
 
-    print_table(
-        ["Seconds to save; to restore", *peers],
-        [[each["work"], *(cell(each, peer) for peer in peers)] for each in times],
-    )
+def print_targets(rows):
     print_table(
         ["Work", "Measure", "Result", "Target", "Met"],
         [
@@ -160,7 +172,8 @@ def main():
         columns = costs["results"].values()
         rows = [[peer, *(f"{each[peer]:.3f}" for each in columns)] for peer in next(iter(columns))]
         print_table([costs["work"], *costs["results"]], rows)
-    print_results(times, [record for record in records if record["kind"] == "row"])
+    print_times(times)
+    print_targets([record for record in records if record["kind"] == "row"])
     if arguments.chart and times:
         from benchmarks.chart import draw
 

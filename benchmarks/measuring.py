@@ -77,6 +77,10 @@ def files_in(folder):
     return [Path(root, name) for root, _, names in os.walk(folder) for name in names]
 
 
+def mib_in(folder):
+    return sum(file.stat().st_size for file in files_in(folder)) / MIB
+
+
 def drop_cache(folder):
     for file in files_in(folder):
         with file.open("rb") as opened:
@@ -120,7 +124,9 @@ def interleaved(trials, rounds):
 
 def save_and_restore(peer, state):
     size, live = size_of(state), changed(state)
+    before = mib_in(peer.folder)
     save, processor, _ = timed(lambda: peer.save(live), 0 if peer.writes_directly(size) else size)
+    stored = mib_in(peer.folder) - before
     drop_cache(peer.folder)
     restore, _, restored = timed(lambda: peer.restore(state), size)
     if isinstance(restored, dict):
@@ -130,7 +136,7 @@ def save_and_restore(peer, state):
     free_space(peer.folder)
     if size > 2 * GIB:  # Orbax leaves a state's worth of heap behind, and msgpack needs the room.
         trim_heap()
-    return {"save": save, "restore": restore, "processor": processor}
+    return {"save": save, "restore": restore, "processor": processor, "stored": stored}
 
 
 def race(kinds, folder, state, rounds, **options):
@@ -146,7 +152,9 @@ def emit(**record):
 
 
 def report_times(work, results):
-    emit(kind="times", work=work, save=results["save"], restore=results["restore"])
+    """The seconds to save and to restore, and the MiB that one save stored."""
+    measures = {measure: results[measure] for measure in ("save", "restore", "stored")}
+    emit(kind="times", work=work, **measures)
 
 
 def report_costs(work, results):

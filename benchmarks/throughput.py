@@ -57,7 +57,7 @@ def ram(places, rounds):
     results = race(peers, places.ram, even_state(GIB, 64), rounds)
     report_times(work, results)
     ratio = results["save"][JAXCKPT] / results["save"][CheckedLoop.name]
-    report(work, "save: time over a bare loop that copies, hashes and scans", ratio, "<=", 1.15)
+    report(work, "save: time over a bare loop that copies, hashes and scans", ratio, "<=", 1.1)
     _against_orbax(work, results, (4, 3))
     _against_the_best(work, results, 1.2, but=ORBAX)
 
@@ -66,7 +66,7 @@ def small(places, rounds):
     work = "1,000 arrays of 16 KiB, disk"
     results = race([*OURS, *OTHERS], places.disk, even_state(1000 * 16384, 1000), rounds)
     report_times(work, results)
-    _against_orbax(work, results, (20, 15))
+    _against_orbax(work, results, (28, 25))
 
 
 def _ahead_of_all(work, places, state, rounds, **options):
