@@ -227,12 +227,12 @@ def _number_of(step: Any) -> int:
     """Under `pmap`, a step has a device axis. A save checks that its copies are equal."""
     if type(step) is int:
         return step
-    if isinstance(step, jax.Array):
-        # Indexing the array would compile a program, and `int` would trip a transfer guard.
-        step = jax.device_get(step.addressable_data(0))
-    if not getattr(step, "shape", ()):
-        return int(step)
-    return int(np.asarray(step).flat[0])
+    with jax.transfer_guard_device_to_host("allow"):  # `device_get` would take twice as long.
+        if not getattr(step, "shape", ()):
+            return int(step)
+        if isinstance(step, jax.Array):
+            step = step.addressable_data(0)  # Indexing the array itself would compile a program.
+        return int(np.asarray(step).flat[0])
 
 
 def is_mutable(step: Any) -> bool:
