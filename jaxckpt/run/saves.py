@@ -18,7 +18,6 @@ from jaxckpt.gc_pause import collection_paused
 from jaxckpt.policy import Keep
 from jaxckpt.restoring.echoes import Echoes
 from jaxckpt.restoring.lineage import Lineage
-from jaxckpt.run.metric_check import refuse_misspelt
 from jaxckpt.run.writer import RunWriter
 from jaxckpt.saving.agreeing import Wishes, agree
 from jaxckpt.saving.background import Background
@@ -137,10 +136,8 @@ class Saves:
         self._watchdog = Watchdog(cluster, ending.watch, self.background.give_up)
         pulse, budget = self._watchdog.pulse, Budget.within(options.host_memory)
         self.writer = RunWriter(run, options.keep, pulse.beat)
-        # Files come from the step before the newest, so that one must stay.
-        reuse = options.reuse and (options.keep is None or options.keep.last not in (0, 1))
         self._saver = Saver(
-            cluster, self.writer, budget, options.staging, options.gather, pulse, reuse
+            cluster, self.writer, budget, options.staging, options.gather, pulse, options.reuse
         )
 
     @property
@@ -198,16 +195,26 @@ class Saves:
             may_stream = options.host_memory is not None and options.staging != "device"
             prepare(self._cluster, describe, may_stream=may_stream, gather=options.gather)
 
+    def note_fresh_state(self, state: Any) -> None:
+        """Learns how a new run starts."""
+        self.lineage.see(state)
+        if self._cluster.index == 0:
+            self._saver.finite_before.start_from(state)
+
     def note_first_call(self, step: Any, state: Any, metrics: Any) -> None:
-        """Learns how the loop starts, and refuses now what its first save would refuse."""
+        """Learns how the loop starts, and refuses a misspelt metric before there is work to lose.
+
+        A step below the run's newest is not refused: the first save may come after that step, and
+        the program may yet resume or rewind.
+        """
         self.lineage.see(state)
         self.note_first_step(step)
-        if self._options.keep is not None and isinstance(metrics, dict):
-            refuse_misspelt(self._options.keep, metrics)
+        if isinstance(metrics, dict) and metrics:
+            self.writer.check_first_metrics(metrics, is_only_host=self._cluster.count == 1)
 
     def note_first_step(self, step: Any) -> None:
         """A loop that never resumed, and starts below the run's steps, trains another model."""
-        if self._is_first_step and not self.has_started_any and self.last_saved_or_resumed is None:
+        if self._is_first_step and not self.has_started_any:
             self.writer.note_first_step(plain_step(step))
         self._is_first_step = False
 
