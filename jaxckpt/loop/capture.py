@@ -147,6 +147,8 @@ class Capturer:
             return _constant
         if isinstance(value, PerHost):  # A save takes it for a leaf, but its value can change.
             return self._pytree
+        if kind is collections.deque and not holders.registered_holder(kind):
+            return self._deque
         if opener_for(value) is None:
             return self._method_for_leaf(kind)
         holder = holders.holder_of(kind)
@@ -171,8 +173,6 @@ class Capturer:
     def _method_for_leaf(self, kind: type) -> Callable[[Any], Node]:
         if kind is weakref.ref:  # It must not be taken for one of ours.
             return lambda reference: (_rebuild_constant, reference, ())
-        if kind is collections.deque:
-            return self._deque
         if kind in (set, bytearray):
             return copy.copy
         if self._allow_pickle and kind.__module__.partition(".")[0] not in _IMMUTABLE_PACKAGES:
