@@ -13,12 +13,13 @@ from benchmarks.measuring import (
     changed,
     free_space,
     interleaved,
+    mib_in,
     report,
     report_times,
     size_of,
     timed,
 )
-from benchmarks.peers import JAXCKPT, ORBAX, Jaxckpt, Orbax
+from benchmarks.peers import JAXCKPT, ORBAX, Jaxckpt, Orbax, OrbaxUncompressed
 from benchmarks.remote import CHUNK, THREADS, bare_store, report_overhead, s3_server
 from jaxckpt.cluster import Cluster
 from tests.cluster.pod import run_pod
@@ -64,17 +65,20 @@ def _trial(cluster, state, save, restore):
 
 def against_orbax(host, folder, rounds, work, shape, count, spec, bounds):
     cluster, state = Cluster.of_job(), _state(tuple(shape), count, *spec)
-    peers = [kind(Path(folder, kind.name)) for kind in (Jaxckpt, Orbax)]
+    peers = [kind(Path(folder, kind.name)) for kind in (Jaxckpt, Orbax, OrbaxUncompressed)]
 
     def trial(peer):
+        before = cluster.from_host_0("measure the folder", lambda: mib_in(peer.folder))
         result = _trial(cluster, state, lambda: peer.save(state), lambda: peer.restore(state))
+        after = cluster.from_host_0("measure it again", lambda: mib_in(peer.folder))
         cluster.from_host_0("free the space", lambda: free_space(peer.folder))
-        return result
+        return result | {"stored": after - before}
 
     results = interleaved({peer.name: lambda peer=peer: trial(peer) for peer in peers}, rounds)
     if host == 0:
         report_times(work, results)
-        for (measure, secs), bound in zip(results.items(), bounds, strict=True):
+        for measure, bound in zip(("save", "restore"), bounds, strict=True):
+            secs = results[measure]
             report(
                 work, f"{measure}: times as fast as Orbax", secs[ORBAX] / secs[JAXCKPT], ">=", bound
             )
@@ -86,7 +90,7 @@ def _on_two_hosts(function, *arguments):
 
 def sharded(places, rounds):
     work = "512 MiB sharded over 2 hosts, RAM disk"
-    _on_two_hosts(against_orbax, places.ram, rounds, work, (2048, 4096), 16, ["x"], (2.5, 2.5))
+    _on_two_hosts(against_orbax, places.ram, rounds, work, (2048, 4096), 16, ["x"], (4.5, 5))
     _on_two_hosts(other_costs, places.ram / "costs")
 
 
