@@ -35,13 +35,23 @@ _VOCABULARY_KINDS = frozenset(
     | {"separator", "sos", "special", "start", "stop", "suffix", "unk", "unknown", "video"}
 )
 """A "token" in a name with one of these words belongs to a model's vocabulary."""
+_LOGINS = _SERVICES | frozenset(
+    {"admin", "api", "auth", "basic", "database", "db", "email", "ftp", "http", "key", "keystore"}
+    | {"ldap", "login", "mail", "mongo", "mongodb", "mysql", "pg", "postgres", "proxy", "redis"}
+    | {"registry", "root", "sftp", "smtp", "sql", "ssh", "user"}
+)
+"""A "pass" that follows one of these words is a password, unlike that of `forward_pass`."""
+_AUTH_METHODS = frozenset(
+    {"basic", "bearer", "default", "digest", "kerberos", "none", "oauth", "oauth2", "token"}
+)
+"""A value of `auth` that only says how to log in."""
 _DESCRIPTIONS = frozenset(
     {"dir", "env", "file", "filename", "format", "len", "length", "name", "path", "type", "var"}
 )
 """A name that ends in one of these, as `password_file` does, only describes a secret."""
 
 _WORD = re.compile(r"[sS]3|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
-_JOINED_WORDS = re.compile(r"(.+?)(key|token|password|secret)")
+_JOINED_WORDS = re.compile(r"(.+?)(key|token|password|secret)|(db|pg|ssh)(pass|pwd?)")
 _VOCABULARY_TOKEN = re.compile(r"\s*(<.*>|\[.*\]|\W*)\s*", re.DOTALL)
 
 # Each repetition below has a bound or starts only once in a word, so long text takes linear time.
@@ -65,6 +75,11 @@ _KNOWN_TOKEN = re.compile(
     r"|sk-(?:proj|ant)-[\w-]{40,})"
 )
 """Tokens of the Hugging Face Hub, GitHub, OpenAI and Anthropic, under any name."""
+_HEADER_VALUE = re.compile(
+    r"((?i:\bauth(?:orization)?[\"']?[=:] ?[\"']?(?:bearer|basic|token)) )[\w.~+/=-]+"
+    r"|(\bBearer )(?=[A-Za-z]{0,256}[0-9_])[\w.~+/=-]{6,}"
+)
+"""HTTP's credentials. Outside a header, only a digit or "_" tells a token from a word."""
 
 
 def is_secret(name: str, value: object) -> bool:
@@ -82,11 +97,13 @@ def is_secret(name: str, value: object) -> bool:
     if not isinstance(value, str | bytes):
         # A password of digits is a number once YAML has read it.
         is_number = isinstance(value, int | float)
-        return is_number and (words[-1] in _PASSWORD_WORDS or words[-2:] == ["api", "key"])
+        return is_number and (_ends_in_password(words) or words[-2:] == ["api", "key"])
     if not value:
         return False
     if _names_a_credential(words):
         return True
+    if words[-1] == "auth":
+        return not (isinstance(value, str) and value.lower() in _AUTH_METHODS)
     if words[-1] != "token" or _VOCABULARY_KINDS.intersection(words):
         return False
     return not (isinstance(value, str) and _VOCABULARY_TOKEN.fullmatch(value))
@@ -122,7 +139,8 @@ def redact_text(text: str) -> str:
 
     Text that has none is returned as it is.
     """
-    redacted = _KNOWN_TOKEN.sub(REDACTED, _redact_assignments(redact_urls(text)))
+    redacted = _HEADER_VALUE.sub(rf"\1\2{REDACTED}", redact_urls(text))
+    redacted = _KNOWN_TOKEN.sub(REDACTED, _redact_assignments(redacted))
     return text if redacted == text else redacted
 
 
@@ -142,11 +160,11 @@ def _words(name: str) -> list[str]:
     for word in map(str.lower, _WORD.findall(last_part)):
         joined = _JOINED_WORDS.fullmatch(word)
         if joined:
-            words += joined.groups()
+            words += filter(None, joined.groups())
         elif not word.isdigit():
             words.append(word)
-    if words == ["key"]:
-        # `wandb.key` is a credential, and `rng.key` is not.
+    if words in (["key"], ["pass"], ["pw"], ["pwd"]):
+        # `wandb.key` and `db.pass` are credentials, and `rng.key` is not.
         words = re.split(r"[./]", name[-200:].lower())[-2:]
     return words
 
@@ -156,12 +174,20 @@ def _names_a_credential(words: list[str]) -> bool:
         return True
     if len(words) > 1 and words[-1] in ("pwd", "pat"):
         return True
+    if _ends_in_password(words) or words[-1] == "jwt" or words[-2:] == ["auth", "header"]:
+        return True
     for first, second in itertools.pairwise(words):
         if first in _CREDENTIAL_KINDS and second in ("key", "keys", "token", "tokens"):
             return True
         if (first, second) in (("connection", "string"), ("webhook", "url")):
             return True
     return False
+
+
+def _ends_in_password(words: list[str]) -> bool:
+    if words[-1] in ("pass", "pw", "pwd"):
+        return len(words) > 1 and words[-2] in _LOGINS
+    return words[-1] in _PASSWORD_WORDS
 
 
 def _redact_key(key: Any) -> Any:

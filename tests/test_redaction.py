@@ -9,11 +9,15 @@ SECRET_NAMES = """
     db.password db_passwd PGPASSWORD client_secret secret secret_key aws_secret_access_key s3_key
     private_key access_token auth-token my_service_token api_key_2 hf_token_read Authorization
     credentials connection_string github_pat --config.hub.token
+    auth --config.auth basic_auth proxyAuth auth_header db_pass DB_PASS db.pass dbpass smtp_pass
+    db_pw jwt
 """
 OTHER_NAMES = """
     max_tokens eos_token tokenizer rng_key key sort_key label_key rng.key pad_token bosToken
     tokenizer_name token_file password_file api_key_env special_tokens tokens token_type monkey
     decoder_start_token keys author secretary passes key_dim hub_model_id
+    pass_at_1 pass forward_pass num_pass eval.pass bypass authority auth_type auth_method
+    pw_conv pwd
 """
 
 
@@ -30,6 +34,7 @@ def test_a_setting_of_the_model_is_no_secret(name):
 def test_a_value_that_cannot_be_a_credential_stays():
     settings = {"use_auth_token": True, "hf_token": "", "api_key": None, "token": 7}
     settings |= {"think_token": "<think>", "gap_token": "[GAP]", "newline_token": "\n"}
+    settings |= {"auth": "basic", "use_auth": True, "first_pass": 1, "title": "Bearer bonds"}
     settings |= {"lists": [("a", 1.5)], "url": "https://example.org:8080/a@b?page=2"}
     assert redact(settings) is settings
 
@@ -79,6 +84,18 @@ def test_a_login_is_taken_out_of_a_url(text, login):
 def test_a_credential_is_taken_out_of_a_text(text):
     assert redact_text(text.format("abc%2F123")) == text.format(REDACTED)
     assert redact_text(text.format(REDACTED)) == text.format(REDACTED)
+
+
+@pytest.mark.parametrize(
+    "text", ["Bearer {}", "curl -H 'Authorization: Basic {}' host", "train --db_pass={} --lr=1"]
+)
+def test_a_login_is_hidden_under_any_name(text):
+    assert redact({"note": text.format("SEKRET1")}) == {"note": text.format(REDACTED)}
+
+
+@pytest.mark.parametrize("flag", ["--config.auth=Bearer {}", "--config.auth='Bearer {}'"])
+def test_no_word_of_a_flags_header_is_left(flag):
+    assert "SEKRET" not in redact_text(flag.format("SEKRET"))
 
 
 def test_a_well_known_token_is_hidden_under_any_name():
