@@ -35,22 +35,20 @@ def fitted(
     new_loads: Callable[[], Loads],
 ) -> Restore:
     """Matches the template, with the options that are still to apply, and `migrate` if need be."""
-    rules, already = set(), set()
-    if remedies.applies_once:
-        rules, already = applied.rules_in(options), applied.spent_rules(options, checkpoint)
+    rules = applied.rules_for(checkpoint, like, options, remedies)
 
     def matched(source: Checkpoint) -> Restore:
         def attempt(spent: set[str]) -> Restore:
             left = applied.without_rules(options, spent)
-            restore = Restore(source, like, left, new_loads(), remedies, rules)
+            restore = Restore(source, like, left, new_loads(), remedies, rules.given)
             if spent:
                 logger.info(
                     "%s was saved after these had been applied, so they are not applied again: %s.",
-                    *(checkpoint.location, listing(sorted(spent))),
+                    *(checkpoint.location, applied.listed(spent)),
                 )
             return restore
 
-        return _with_fewest_rules(attempt, already, options)
+        return _with_fewest_skips(attempt, rules.spent, options)
 
     try:
         return matched(checkpoint)
@@ -70,7 +68,10 @@ def fitted(
     if migrated.tree is None:
         raise MismatchError("migrate returned None. It must return the tree that it has changed.")
     # The arrays have carried what is recorded of their containers to their new places.
-    migrated.provenance = (provenance | Provenance.from_plain(changed.provenance)).to_plain()
+    provenance |= Provenance.from_plain(changed.provenance)
+    if provenance.shardings:  # A leaf that `migrate` has made has no record, and may need one.
+        provenance.device_count = 0
+    migrated.provenance = provenance.to_plain()
     try:
         return matched(migrated)
     except MismatchError as error:
@@ -78,22 +79,26 @@ def fitted(
         raise MismatchError(f"Even after migrate, {differences}") from None
 
 
-def _with_fewest_rules(
+def _with_fewest_skips(
     attempt: Callable[[set[str]], Restore], spent: set[str], options: LoadOptions
 ) -> Restore:
-    """A rule that is spent applies again only if the template has changed again, and needs it."""
+    """A spent `skip` applies again only if the template has changed again, and needs it.
+
+    A spent `rename` never does, as `OwnValues` has already gone by the names without it.
+    """
     try:
         return attempt(spent)
     except Unfit as error:
         unfit = error
-    renames = spent & applied.rules_in(LoadOptions(rename=options.rename))
-    skips = spent & applied.skip_rules_covering(options, unfit.names)
-    # A rename goes first, as it loses nothing.
-    for needed in dict.fromkeys(map(frozenset, (renames, skips, renames | skips))):
-        if needed:
-            with contextlib.suppress(MismatchError):
-                return attempt(spent - needed)
-    raise unfit
+    needed = spent & applied.skip_rules_covering(options, unfit.names)
+    if needed:
+        with contextlib.suppress(MismatchError):
+            return attempt(spent - needed)
+    if not spent:
+        raise unfit
+    note = f"resume does not apply these a second time, and restore does: {applied.listed(spent)}."
+    advice = str(unfit).removeprefix(unfit.summary).lstrip()
+    raise Unfit(unfit.summary, f"{advice}\n{note}", unfit.names)
 
 
 def _as_lazy_tree(tree: Any, name: str, is_keyed: bool, provenance: Provenance) -> Any:
