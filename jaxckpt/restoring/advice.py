@@ -61,7 +61,8 @@ def advice_for(matcher: Matcher, root: str, stored: Any, will_train: bool) -> st
     if missing:
         return (
             "To keep the template's values for what is missing, pass skip=[...] with those names, "
-            "or strict=False."
+            "or strict=False. If training has deleted them, that would bring them back: take them "
+            "out of the template instead."
         )
     if will_train:
         return (

@@ -12,7 +12,7 @@ from jaxckpt.cluster import job_size
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.tree import forms, static_values
 from jaxckpt.tree.flatten import Flat
-from jaxckpt.tree.keys import join
+from jaxckpt.tree.keys import join, key_text
 from jaxckpt.tree.named_values import class_name
 from jaxckpt.tree.patterns import is_within
 from jaxckpt.tree.per_host import PerHost
@@ -33,17 +33,33 @@ class Lineage:
     def __init__(self) -> None:
         self._start: Outline | None = None
         self._has_template = False
+        self._has_rewound = False
         self._history = Provenance()
 
     def start(self, template: Any, root: str = "", applied: Iterable[str] = ()) -> None:
         """Notes the template of a job that found no checkpoint, and its rules of `applied.py`."""
         outline = None if template is None else _outline_of(template, root)
-        self.go_on(outline, Provenance(applied=set(applied)))
+        self.note_restore(outline, Provenance(applied=set(applied)), is_resume=False)
+
+    def note_rewind(self) -> None:
+        """Notes that the job will go on from the next checkpoint that it restores, in any way."""
+        self._has_rewound = True
 
     def go_on(self, template: Outline | None, earlier: Provenance) -> None:
+        self.note_restore(template, earlier, is_resume=False)
+
+    def note_restore(self, template: Outline | None, earlier: Provenance, is_resume: bool) -> None:
         """Notes a restore: its template as it was before, and the checkpoint's provenance."""
+        # The job goes on from this state, which has had only its own rules. Any other restore may
+        # be just a look at an older checkpoint, and the state in training keeps the rules it had.
+        if is_resume or (self._has_rewound and template is not None):
+            self._history.applied, self._has_rewound = set(), False
+        origins = {
+            name: {member: each for member, each in origin.items() if member != "order"}
+            for name, origin in earlier.started_as.items()
+        }
         self._history |= Provenance(
-            changed=earlier.changed, started_as=earlier.started_as, applied=earlier.applied
+            changed=earlier.changed, started_as=origins, applied=earlier.applied
         )
         if template is None:
             return
@@ -54,15 +70,22 @@ class Lineage:
         self._start, self._has_template = template, True
 
     def with_own_changes(self, saved: Provenance) -> Provenance:
-        """Adds what this job has changed, as after a rewind its template is its trained state."""
-        lists = {
-            name: {"kind": "list"}
-            for name, origin in self._history.started_as.items()
-            if origin.get("kind") == "list"
-        }
-        return saved | Provenance(changed=self._history.changed, started_as=lists)
+        """Returns a checkpoint's provenance with what this job has changed.
+
+        After a rewind the template is the trained state, so those changes must be restored too.
+        """
+        containers = {}
+        for name, origin in self._history.started_as.items():
+            if origin.get("kind") == "list":
+                containers[name] = {"kind": "list"}
+            elif origin.get("kind") == "dict" and name not in saved.started_as:
+                containers[name] = {"kind": "dict"}  # It gets the saved order back.
+        return saved | Provenance(changed=self._history.changed, started_as=containers)
 
     def see(self, state: Any) -> None:
+        self.start_if_unset(state)
+
+    def start_if_unset(self, state: Any) -> None:
         """Takes the state as the job's start, if it had no template. Only the first call counts."""
         if self._start is None:
             self._start = _outline_of(state, "")
@@ -81,6 +104,8 @@ class Lineage:
         saved.has_start = self._has_template
         if saved.started_as:
             saved.classes |= _classes_within(flats, saved.started_as)
+            if job_size()[1] > 1:
+                saved.started_as |= _with_key_orders(saved.started_as, now)
         if saved.changed:
             saved.statics |= _with_whole_values(flats, saved)
         return saved.to_plain()
@@ -91,7 +116,7 @@ class Lineage:
             if first == form:
                 continue
             # A job that never resumed may save unrelated models, one after the other.
-            origin = forms.origin_of(first, form, shapes_count=self._has_template)
+            origin = forms.origin_of(first, form, has_template=self._has_template)
             if origin:
                 yield name, origin
 
@@ -116,6 +141,16 @@ def _changed_statics(start: Outline, now: Outline) -> Iterator[str]:
                 # An attribute that is or was a leaf is matched as a leaf.
                 if name not in now.forms and name not in start.forms:
                     yield name
+
+
+def _with_key_orders(origins: dict[str, forms.Origin], now: Outline) -> dict[str, forms.Origin]:
+    """The stored tree has the first host's order of keys, and another host's may differ."""
+    ordered = {}
+    for name, origin in origins.items():
+        form = now.forms.get(name)
+        if "keys" in origin and isinstance(form, forms.Container) and form.dict_class:
+            ordered[name] = origin | {"order": [key_text(key) for key in form.keys]}
+    return ordered
 
 
 def _classes_within(flats: Sequence[Flat], places: Mapping[str, Any]) -> dict[str, list[str]]:

@@ -77,7 +77,9 @@ class StaticMatcher:
             except (LookupError, TypeError, ValueError, AttributeError) as error:
                 self.differences.append((owner.name, f"unusable static values: {error!r}"))
                 continue
-            if new and owner.branch:
+            if new and owner.branch and type(owner.value) is collections.deque:
+                builds[owner.branch] = functools.partial(collections.deque, maxlen=new["maxlen"])
+            elif new and owner.branch:
                 builds[owner.branch] = functools.partial(_built, owner.branch.level.build, new)
             elif new:
                 self.effects.append(functools.partial(_assign, owner.value, new))
@@ -89,37 +91,53 @@ class StaticMatcher:
         return dict(self._decoder.decode(self._saved.statics.get(name, {})))
 
     def _trained_values(
-        self, owner: str, values: dict[str, Any], own: dict[str, Any], saved: dict[str, Any]
+        self,
+        owner: str,
+        live: dict[str, Any],
+        live_encoded: dict[str, Any],
+        saved_encoded: dict[str, Any],
     ) -> dict[str, Any]:
-        """`values` are the template's, `own` is how those would be stored, and `saved` was."""
+        """Returns the values that replace the template's, which are `live`, by attribute."""
         new = {}
         is_added = bool(self.added) and is_within(owner, self.added)
-        for field, stored in saved.items():
-            name, value = join(owner, field), values.get(field)
-            if name in self._skip or (field in own and own[field] == stored):
+        for field, saved in saved_encoded.items():
+            name, own = join(owner, field), live_encoded.get(field)
+            if name in self._skip or (field in live_encoded and own == saved):
                 continue
             # A generator or an iterator is state, and never a setting.
-            is_state = tag_of(stored) == tag_of(own.get(field)) == "state"
-            if tag_of(stored) == "function" and not is_added:
+            is_state = tag_of(saved) == tag_of(own) == "state"
+            if tag_of(saved) == "function" and not is_added:
                 if name in self._saved.changed:
                     self.not_stored.append(name)
             elif name in self._saved.changed or is_added or is_state:
-                if self._sets_modes or not is_mode(field, stored) or field not in values:
-                    new[field] = self._decoded(name, stored, value)
-            elif tag_of(stored) == tag_of(own.get(field)) == "record":
-                fields = fields_of(value) or {}
-                trained = self._trained_values(name, fields, own[field]["fields"], stored["fields"])
+                if self._sets_modes or not is_mode(field, saved) or field not in live:
+                    new[field] = self._decoded(name, saved, live.get(field))
+            elif tag_of(saved) == tag_of(own) == "record":
+                trained = self._trained_fields(name, live[field], live_encoded[field], saved)
                 if trained:
-                    new[field] = with_fields(value, trained)
-            elif field in own:
-                found = conflicts(name, stored, own[field])
-                self.differences += [each for each in found if each[0] not in self._skip]
-                is_known = self._saved.has_start or tag_of(stored) == "dtype"
-                if not (is_known or is_mode(field, stored) or is_same(stored, own[field])):
-                    self.in_doubt.append(name)
-        unsaved = (join(owner, field) for field in values if field not in saved)
+                    new[field] = with_fields(live[field], trained)
+            elif field in live_encoded:
+                self._compare_setting(name, field, own, saved)
+        unsaved = (join(owner, field) for field in live if field not in saved_encoded)
         self.not_stored += [n for n in unsaved if n in self._saved.changed and n not in self._skip]
         return new
+
+    def _trained_fields(
+        self, name: str, record: Any, live_encoded: Any, saved_encoded: Any
+    ) -> dict[str, Any]:
+        """Each field of a record, such as a config, is a setting or a trained value by itself."""
+        fields = fields_of(record) or {}
+        return self._trained_values(name, fields, live_encoded["fields"], saved_encoded["fields"])
+
+    def _compare_setting(
+        self, name: str, field: str, live_encoded: Any, saved_encoded: Any
+    ) -> None:
+        """Notes what is wrong with keeping the template's value, which is not the saved one."""
+        found = conflicts(name, saved_encoded, live_encoded)
+        self.differences += [each for each in found if each[0] not in self._skip]
+        is_known = self._saved.has_start or tag_of(saved_encoded) == "dtype"
+        if not (is_known or is_mode(field, saved_encoded) or is_same(saved_encoded, live_encoded)):
+            self.in_doubt.append(name)
 
     def _decoded(self, name: str, stored: Any, like: Any) -> Any:
         try:

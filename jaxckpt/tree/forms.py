@@ -1,5 +1,6 @@
 """The form of a node: what a template must share with a checkpoint, unless training changed it."""
 
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +12,8 @@ from jaxckpt.arrays.spec import ArraySpec
 from jaxckpt.tree.flatten import Branch, Flat, Node
 from jaxckpt.tree.keys import key_text
 from jaxckpt.tree.stored_types import SCALAR_TYPES, class_of
+
+_ORDERED_CLASSES = (dict, OrderedDict, Counter)
 
 
 class ArrayForm(NamedTuple):
@@ -25,6 +28,8 @@ class Container(NamedTuple):
 
     is_sequence: bool
     keys: Any
+    dict_class: type | None = None
+    """The class of a mapping, as training can change the order of a dict's keys."""
 
 
 Form: TypeAlias = ArrayForm | Container | str
@@ -78,7 +83,7 @@ def forms_in(flats: Iterable[Flat]) -> dict[str, Form]:
             forms[leaf.name] = form
         for branch in flat.branches:
             if branch.level.kind is dict:
-                forms[branch.name] = Container(False, branch.level.keys)
+                forms[branch.name] = Container(False, branch.level.keys, type(branch.value))
             elif branch.level.kind is not None:
                 forms[branch.name] = form_of(branch)
     return forms
@@ -90,30 +95,52 @@ def kind_of(form: Form) -> str:
     return form if isinstance(form, str) else "array"
 
 
-def origin_of(start: Form, now: Form, shapes_count: bool) -> Origin | None:
+def origin_of(start: Form, now: Form, has_template: bool) -> Origin | None:
     """Returns what to record of the form at the start, or None if training has not changed it.
 
-    Without `shapes_count`, an array of another shape is another model's, unless it began empty.
+    Unless the start was a template, an array of another shape is another model's, if it did not
+    begin empty. So is a dict that has lost keys.
     """
     origin: Origin = {"kind": kind_of(start)}
     is_other_kind = kind_of(start) != kind_of(now)
     if isinstance(start, ArrayForm):
         if isinstance(now, ArrayForm):
-            has_grown = 0 in start.shape or (shapes_count and len(start.shape) == len(now.shape))
+            has_grown = 0 in start.shape or (has_template and len(start.shape) == len(now.shape))
             if start.shape == now.shape or not has_grown:
                 # Without the shape, it holds on another number of replicas too.
                 return origin | {"dtype": start.dtype.name} if start.dtype != now.dtype else None
         return origin | {"dtype": start.dtype.name, "shape": start.shape}
     if not isinstance(start, Container):
         return origin if is_other_kind else None
-    if isinstance(now, Container) and not is_other_kind:
-        # A dict that has only lost keys is no change: a job may save a part of its state.
-        has_new_keys = not set(now.keys) <= set(start.keys)
-        if not has_new_keys and not (start.is_sequence and len(now.keys) < len(start.keys)):
-            return None
     if start.is_sequence:
+        if isinstance(now, Container) and now.is_sequence and len(now.keys) == len(start.keys):
+            return None
         return origin | {"length": len(start.keys)}
+    if isinstance(now, Container) and not is_other_kind:
+        if _is_only_sorted(start, now):
+            return None
+        first_keys, keys = set(start.keys), set(now.keys)
+        if has_template and not first_keys <= keys:
+            origin["lost"] = [key_text(key) for key in start.keys if key not in keys]
+        elif keys <= first_keys and not (keys == first_keys and _is_reordered(start, now)):
+            return None
     return origin | {"keys": [key_text(key) for key in start.keys]}
+
+
+def _is_only_sorted(start: Container, now: Container) -> bool:
+    """`jit` and `jax.tree.map` sort the keys of a plain dict, which is no change of training's."""
+    if now.dict_class is not dict:
+        return False
+    try:
+        return bool(now.keys == sorted(start.keys))
+    except TypeError:  # JAX cannot sort them either.
+        return False
+
+
+def _is_reordered(start: Container, now: Container) -> bool:
+    if now.dict_class is not start.dict_class or now.dict_class not in _ORDERED_CLASSES:
+        return False
+    return list(now.keys) != list(start.keys)
 
 
 def is_origin(origin: Origin, form: Form) -> bool:
