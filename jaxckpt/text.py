@@ -35,6 +35,17 @@ def counted(count: int, one: str, several: str = "") -> str:
     return f"{count:,} {one if count == 1 else several or one + 's'}"
 
 
+def kind_text(value: object, with_module: bool = False) -> str:
+    """Returns what a value is, such as "an object" or, for a class, "the class float32"."""
+    kind = value if isinstance(value, type) else type(value)
+    name = kind.__name__
+    if with_module:
+        name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    if kind is value:
+        return f"the class {name}"
+    return f"an {name}" if name[:1].lower() in "aeio" else f"a {name}"
+
+
 def listing(names: list[str], most: int = 20) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(shown, names[:most])) + more
