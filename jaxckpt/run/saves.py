@@ -197,22 +197,17 @@ class Saves:
 
     def note_fresh_state(self, state: Any) -> None:
         """Learns how a new run starts."""
-        self.lineage.see(state)
+        self.lineage.start_if_unset(state)
         if self._cluster.index == 0:
             self._saver.finite_before.start_from(state)
 
     def note_first_call(self, step: Any, state: Any, metrics: Any) -> None:
-<<<<<<< Updated upstream
         """Learns how the loop starts, and refuses a misspelt metric before there is work to lose.
 
         A step below the run's newest is not refused: the first save may come after that step, and
         the program may yet resume or rewind.
         """
-        self.lineage.see(state)
-=======
-        """Learns how the loop starts, and refuses now what its first save would refuse."""
         self.lineage.start_if_unset(state)
->>>>>>> Stashed changes
         self.note_first_step(step)
         if isinstance(metrics, dict) and metrics:
             self.writer.check_first_metrics(metrics, is_only_host=self._cluster.count == 1)
