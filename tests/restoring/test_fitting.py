@@ -202,8 +202,11 @@ def test_init_alone_empties_and_fills_nnx_modules_in_place(tmp_path):
     with pytest.raises(jaxckpt.MismatchError):
         resumed(tmp_path, init=lambda: {"model": model})
     assert array_of(model.body.kernel) is kernel()
+    heads = ["model/head"]
+    if hasattr(with_optimizer(trained)["optimizer"], "model"):  # Before Flax 0.11.
+        heads.append("optimizer/model/head")
     with before_reading(lambda: alive.append(kernel() is not None)):
-        state = resumed(tmp_path, init=lambda: with_optimizer(model), skip="model/head")
+        state = resumed(tmp_path, init=lambda: with_optimizer(model), skip=heads)
     assert alive == [False]
     assert state["model"] is model
     assert model.tied is model.body
