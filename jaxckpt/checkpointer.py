@@ -263,7 +263,7 @@ class Checkpointer:
                 self._saves.prepare(restored.state)
             return restored.state, restored.step
         state = fresh.state() if fresh else like
-        self._saves.lineage.see(state)
+        self._saves.note_fresh_state(state)
         options = dataclasses.replace(self._options, **load_options)
         if options.strict:  # Otherwise the template may hold more than is ever saved.
             states = [state] if like is state or like is fresh else [like, state]
@@ -406,10 +406,11 @@ class Checkpointer:
         self._saves.note_restored(restored.step, echoes)
 
         def record() -> None:
+            is_only_a_look = template() is None and not remedies.is_resuming
             if step is None:
-                self._writer.resumed(restored.step, token, damaged)
+                self._writer.resumed(restored.step, token, damaged, is_only_a_look=is_only_a_look)
             else:
-                self._writer.loaded(restored.step, token)
+                self._writer.loaded(restored.step, token, is_only_a_look=is_only_a_look)
 
         if not self._read_only:
             self._cluster.from_host_0("set damaged steps aside", record)

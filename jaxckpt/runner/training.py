@@ -111,6 +111,11 @@ class _Trainer:
     def _resume(self, record: Record | None) -> bool:
         """Returns whether the evaluation of this step was cut short."""
         resume = functools.partial(self.checkpointer.resume, init=self._experiment.init)
+        if FLAGS.init_from and not self.checkpointer.steps():
+            # Later jobs have the fresh state as their template, so the run must start from it too.
+            fresh = self._experiment.init()
+            warm = functools.partial(warm_start, self._experiment, fresh, self._hosts)
+            resume = functools.partial(self.checkpointer.resume, fresh, init=warm)
         if record and record.step >= FLAGS.max_steps and not record.owes_evaluation:
             # A job that trains nothing has no use for each host's own values.
             self._state, self._step = resume(on_resize="first")
@@ -120,8 +125,6 @@ class _Trainer:
         else:
             self._state, self._step = resume(on_resize=FLAGS.on_resize)
         if self._step == 0:
-            if FLAGS.init_from and not self.checkpointer.steps():
-                self._state = warm_start(self._experiment, self._state, self._hosts)
             say(f"starting a new run in {self._folder}, on {_describe_devices()}")
             return False
         say(f"resumed from step {self._step} of {self._folder}, on {_describe_devices()}")
