@@ -1,5 +1,6 @@
 """Finds the static values of a live tree: those of its attributes that are no leaves."""
 
+import collections
 import dataclasses
 import enum
 import pathlib
@@ -63,6 +64,8 @@ def stored_statics(owners: Iterable[Owner]) -> dict[str, dict[str, Any]]:
 
 def _statics_of(branch: Branch) -> dict[str, Any]:
     value, kind = branch.value, type(branch.value)
+    if kind is collections.deque:
+        return {"maxlen": value.maxlen}
     # A box's axis names say how to shard, which may change. A sparse array has notes of its own.
     if derives_from(kind, "flax", "AxisMetadata") or is_sparse_class(kind):
         return {}
