@@ -227,6 +227,8 @@ def _is_one_value(branch: Branch) -> bool:
 
 def _has_replicas(leaf: ArrayLeaf) -> bool:
     """Whether `pmap`'s rows or JAX's devices hold several copies of the array, or of its shards."""
+    if leaf.is_on_one_device:
+        return False
     if leaf.has_device_axis:
         return leaf.array.nbytes > 0
     if leaf.reach == "own" or leaf.array.kind != "jax" or not isinstance(leaf.value, jax.Array):
