@@ -19,7 +19,7 @@ from jaxckpt.format.text_limit import check_text_fits, is_text
 from jaxckpt.limits import MAX_LEAVES
 from jaxckpt.policy import BestRule
 from jaxckpt.redaction import redact
-from jaxckpt.text import shown
+from jaxckpt.text import kind_text, shown
 from jaxckpt.tree.flatten import Branch, Flat, Leaf, fold
 from jaxckpt.tree.keys import plain_key
 from jaxckpt.tree.levels import assemble
@@ -145,7 +145,7 @@ def _plain_leaf(leaf: Leaf) -> Any:
     if (values := _numbers(value)) is not None:
         return values.tolist()
     raise UnsupportedError(
-        f"The metadata {shown(leaf.name)} is a {type(value).__name__}. Metadata holds numbers, "
+        f"The metadata {shown(leaf.name)} is {kind_text(value)}. Metadata holds numbers, "
         "text, None, lists and dicts."
     )
 
