@@ -18,7 +18,8 @@ _LARGEST_TILE = MIB
 _TOLERATED = 0.2
 """By how much of its share a device may send too much or too little."""
 
-_turns = itertools.count()
+_streamed: collections.Counter[Any] = collections.Counter()
+"""How many bytes of replicated arrays each device has been given, over all batches of streams."""
 
 
 class Move(NamedTuple):
@@ -91,13 +92,12 @@ def for_a_snapshot(moves: Sequence[Move], largest: float, wave_size: int) -> lis
         items = max(1, min(size, largest_cut) // move.shard.itemsize)
         return [move._replace(box=box) for box in boxes.split(move.box, items)]
 
-    return _spread(_divided(moves, divide, largest, largest_cut), divide, 0)
+    return _spread(_divided(moves, divide, largest, largest_cut), divide, collections.Counter())
 
 
 def for_a_stream(moves: Sequence[Move], largest: float) -> list[Move]:
     """For one of many batches. It cuts only tiles, so that no program depends on the batch."""
-    # Batches that are too small to spread take the devices in turn.
-    return _spread(_divided(moves, _in_tiles, largest, _LARGEST_TILE), _in_tiles, next(_turns))
+    return _spread(_divided(moves, _in_tiles, largest, _LARGEST_TILE), _in_tiles, _streamed)
 
 
 def first_tile(move: Move) -> Move:
@@ -127,8 +127,11 @@ def _divided(moves: Sequence[Move], divide: Divide, largest: float, size: int) -
     return result
 
 
-def _spread(moves: Sequence[Move], divide: Divide, turn: int) -> list[Move]:
-    """Gives the devices that hold the same values equal shares of them to send."""
+def _spread(moves: Sequence[Move], divide: Divide, sent: collections.Counter[Any]) -> list[Move]:
+    """Gives the devices that hold the same values equal shares of them to send.
+
+    What does not come out even goes to those that have `sent` least, to which this then adds.
+    """
     by_devices: dict[frozenset[Any], list[Move]] = {}
     for move in moves:
         by_devices.setdefault(frozenset(copy.device for copy in move.copies), []).append(move)
@@ -137,14 +140,14 @@ def _spread(moves: Sequence[Move], divide: Divide, turn: int) -> list[Move]:
         if len(devices) == 1:
             result += alike
             continue
-        order = collections.deque(sorted(devices, key=lambda device: device.id))
-        order.rotate(-turn)
+        order = sorted(devices, key=lambda device: (sent[device], device.id))
         dealt, loads = _dealt(alike, order)
         share = sum(loads) / len(loads)
         slack = int(share * _TOLERATED)
         if share >= _SMALLEST_CUT and any(abs(load - share) > slack for load in loads):
             # No device then ends further ahead of another than by one move.
-            dealt, _ = _dealt(list(_no_larger(alike, slack, divide)), order)
+            dealt, loads = _dealt(list(_no_larger(alike, slack, divide)), order)
+        sent.update(dict(zip(order, loads, strict=True)))
         result += dealt
     return result
 
