@@ -340,7 +340,7 @@ class Checkpointer:
         else:
             restored = self._restore_into(lambda: like, step, options, remedies, wants_own_values)
         if restored is None and not self._read_only:
-            applied = rules_in(options) if remedies.applies_once else ()
+            applied = rules_in(options, like) if remedies.applies_once else ()
             self._saves.lineage.start(like, root_of(options.only), applied)
         return restored
 
@@ -578,6 +578,7 @@ class Checkpointer:
             self._controller.note_restore()
             self._has_seen_the_run = True
             self._cluster.from_host_0(f"rewind to step {step}", lambda: self._writer.rewind(step))
+            self._saves.lineage.note_rewind()
             self._controller.go_on_from(step)
 
     def pin(self, step: int) -> None:

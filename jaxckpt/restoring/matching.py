@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxckpt.format import origin
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.format.lending import Loan
 from jaxckpt.restoring import targets
+from jaxckpt.restoring.dict_changes import deleted_entries, in_saved_order, without_entries
 from jaxckpt.restoring.in_place import Update, serves_as_template, shape_differences
 from jaxckpt.restoring.memory_maps import MemoryMaps, is_writable_map
 from jaxckpt.restoring.options import LoadOptions, Remedies
@@ -29,7 +31,7 @@ from jaxckpt.restoring.static_matching import StaticMatcher
 from jaxckpt.restoring.targets import Difference
 from jaxckpt.restoring.tied import Tied, settle, shared_builds
 from jaxckpt.restoring.unloaded import Unloaded
-from jaxckpt.text import shown
+from jaxckpt.text import kind_text, shown
 from jaxckpt.transforms.cast import cast
 from jaxckpt.transforms.select import without
 from jaxckpt.tree import nnx_states, strings
@@ -213,6 +215,8 @@ class Matcher:
             return self._holder(node, node.level.holder, saved)
         if node.level.kind is None and is_named_value(node.value):
             return self._named_value(node, saved)
+        if type(node.value) is deque and isinstance(saved.unclaimed.get(node.name), Opaque):
+            return self._leaf(Leaf(node.name, node.value, False), saved)  # Format 2 pickled it.
         build = saved.builds.get(node, node.level.build)
         return Recipe(build, [self._node(child, saved) for child in node.children])
 
@@ -249,22 +253,48 @@ class Matcher:
             return self._leaf(Leaf(node.name, grown_array, held=False), saved)
         if not (isinstance(node, Branch) and isinstance(stored, Branch)):
             return _ABSENT
-        if type(node.value) in (list, tuple) and type(stored.value) in (list, tuple):
-            parts = [self._node(child, saved) for child in node.children[: len(stored.children)]]
-            parts += [self._added(child, saved) for child in stored.children[len(parts) :]]
-            return Recipe(type(node.value), parts)
-        added = self._growth.added_entries(node, stored, left_out)
-        added = {key: child for key, child in added.items() if child.name not in self.skip}
-        if not added or not (self._options.strict or self._will_train):
+        if type(node.value) in (list, tuple, deque) and type(stored.value) in (list, tuple):
+            return self._changed_sequence(node, stored, saved)
+        return self._changed_dict(node, stored, saved, left_out)
+
+    def _changed_sequence(self, node: Branch, stored: Branch, saved: Saved) -> Any:
+        count, maxlen = len(stored.children), getattr(node.value, "maxlen", None)
+        if maxlen is not None and maxlen < count and node not in saved.builds:
+            line = f"saved {count} items, template a deque of at most {maxlen}"
+            self.differences.append((node.name, line))
+        parts = [self._node(child, saved) for child in node.children[:count]]
+        parts += [self._added(child, saved) for child in stored.children[len(parts) :]]
+        return Recipe(saved.builds.get(node, node.level.build), parts)
+
+    def _changed_dict(self, node: Branch, stored: Branch, saved: Saved, left_out: set[str]) -> Any:
+        first_form = self._provenance.started_as[node.name]
+        added, deleted = {}, {}
+        if self._options.strict or self._will_train:
+            added = self._growth.added_entries(node, stored, left_out)
+            added = {key: child for key, child in added.items() if child.name not in self.skip}
+        # To any other restore, a checkpoint that lacks a part of the template is a mismatch.
+        if self._options.strict and self._will_train:
+            deleted = deleted_entries(node, stored, first_form, saved.pairs, self._is_skipped)
+        if not added and (node.level.kind is None or not isinstance(node.value, dict)):
             return _ABSENT
         build, count = saved.builds.get(node, node.level.build), len(node.children)
 
-        def grown(parts: list[Any]) -> Any:
-            entries = dict(zip(added, parts[count:], strict=True))
-            return with_entries(build(parts[:count]), entries, stored.level.keys)
+        def changed(parts: list[Any]) -> Any:
+            container = without_entries(build(parts[:count]), list(deleted))
+            if added:
+                container = with_entries(container, dict(zip(added, parts[count:], strict=True)))
+            if added or len(stored.children) == count - len(deleted):
+                return in_saved_order(container, stored, first_form)
+            return container  # The order of a part says nothing about that of the whole.
 
-        parts = [self._node(child, saved) for child in node.children]
-        return Recipe(grown, parts + [self._entry(node, each, saved) for each in added.values()])
+        parts = [
+            None if key in deleted else self._node(child, saved)
+            for key, child in zip(node.level.keys, node.children, strict=True)
+        ]
+        return Recipe(changed, parts + [self._entry(node, each, saved) for each in added.values()])
+
+    def _is_skipped(self, name: str) -> bool:
+        return name in self.skip or name in self._skip_if_absent
 
     def _entry(self, parent: Branch, stored: Node, saved: Saved) -> Any:
         """For a key that training has added. `nnx.state` leaves out what holds no state yet."""
@@ -438,7 +468,7 @@ class Matcher:
         if isinstance(template, PerHost) and isinstance(value, HostValues):
             return self._per_host(name, template, value)
         if not isinstance(value, Opaque):
-            raise Difference(f"saved {sketch(value)}, template a {type(template).__name__}")
+            raise Difference(f"saved {sketch(value)}, template {kind_text(template)}")
         if contradicts(value.description, template):
             raise Difference(f"saved {value.description}, template {description_of(template)}")
         if value.index is None or (

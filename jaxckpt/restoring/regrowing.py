@@ -5,7 +5,7 @@ import contextlib
 import enum
 import functools
 import pathlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -173,6 +173,8 @@ def _rebuilt(kind: Any, statics: dict[str, Any], parts: list[Any]) -> Any:
             raise CannotDecode(str(error)) from error
     if derives_from(kind, "flax", "Variable"):
         return kind(stored)
+    if kind is collections.deque and type(stored) is list:
+        return collections.deque(stored, statics.get("maxlen"))
     if not isinstance(stored, dict) or flax_versions.is_graph_class(kind):
         raise CannotDecode(f"a {kind.__name__} cannot be made from the saved values alone")
     if kind is list or kind is tuple:  # NNX has numbered the items.
@@ -185,11 +187,8 @@ def _rebuilt(kind: Any, statics: dict[str, Any], parts: list[Any]) -> Any:
     return new_record(kind, dict(stored) | statics)
 
 
-def with_entries(container: Any, entries: dict[Any, Any], order: Iterable[Any]) -> Any:
-    """Adds to a container that has just been built. A plain dict gets the saved order of keys."""
-    if type(container) is dict:
-        joined = container | entries
-        return {key: joined[key] for key in order if key in joined} | joined
+def with_entries(container: Any, entries: dict[Any, Any]) -> Any:
+    """Adds to a container that has just been built."""
     if derives_from(type(container), "flax", "FrozenDict"):
         return container.copy(entries)
     for key, value in entries.items():

@@ -146,7 +146,9 @@ class Restore:
         for effect in matcher.statics.effects:
             effect()
         if self._remedies.lineage:
-            self._remedies.lineage.go_on(template, self._provenance)
+            self._remedies.lineage.note_restore(
+                template, self._provenance, is_resume=self._remedies.applies_once
+            )
         self._warn()
         checkpoint = self._checkpoint
         return Restored(

@@ -25,7 +25,7 @@ from jaxckpt.format.host_values import Blob, PerHostSlot
 from jaxckpt.format.scopes import Scope
 from jaxckpt.format.text_limit import Text, check_text_fits, is_text
 from jaxckpt.saving.one_device import on_one_device
-from jaxckpt.text import shown
+from jaxckpt.text import kind_text, shown
 from jaxckpt.tree import (
     containers,  # noqa: F401  Or the first save would import it.
     pickling,
@@ -320,10 +320,10 @@ class _Walk:
         if not self.allow_pickle:
             if self._constants[-1].has(leaf.name, leaf.value):
                 return Opaque(description_of(leaf.value))
-            what = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+            what = kind_text(leaf.value, with_module=True)
             dtype = f" of dtype {leaf.value.dtype}" if hasattr(kind, "dtype") else ""
             raise UnsupportedError(
-                f"Cannot save {shown(leaf.name)}: it is a {what}{dtype}. Store plain values, "
+                f"Cannot save {shown(leaf.name)}: it is {what}{dtype}. Store plain values, "
                 "register its class as a pytree, "
                 + worded(f"{_REGISTER}, or pass allow_pickle=True.", runner=f"or {_REGISTER}.")
             )

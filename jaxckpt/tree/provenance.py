@@ -46,7 +46,11 @@ class Provenance:
         lists_of_text = [
             *members["classes"].values(),
             *(order for orders in members["orders"].values() for order in orders),
-            *(origin.get("keys", []) for origin in members["started_as"].values()),
+            *(
+                origin.get(member, [])
+                for origin in members["started_as"].values()
+                for member in ("keys", "lost", "order")
+            ),
         ]
         are_texts = all(_holds_only(each, list, str) for each in lists_of_text)
         if not (are_texts and all(members["classes"].values())):
@@ -78,6 +82,9 @@ class Provenance:
         for member in (*_BY_NAME, "shardings"):
             own, others = getattr(self, member), getattr(first, member)
             members[member] = {name: each for name, each in own.items() if others.get(name) != each}
+        for name, origin in first.started_as.items():
+            if "order" in origin and name not in self.started_as:  # Its keys are as they began.
+                members["started_as"][name] = origin | {"order": origin.get("keys", [])}
         return Provenance(**members, changed=self.changed - first.changed)
 
     def to_plain(self) -> dict[str, Any]:
