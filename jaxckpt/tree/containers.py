@@ -1,6 +1,7 @@
 """Opens one level of the containers that live state may hold, beyond the plain ones."""
 
 import argparse
+import collections
 import copy
 import dataclasses
 import enum
@@ -19,7 +20,7 @@ from jaxckpt.jax_versions import REF_CLASS
 from jaxckpt.tree import mappings, named_values
 from jaxckpt.tree.holders import NNX, REF, Holder, holder_of, registered_holder
 from jaxckpt.tree.key_paths import key_of_entry, one_level
-from jaxckpt.tree.levels import Level, Opener
+from jaxckpt.tree.levels import Build, Level, Opener
 from jaxckpt.tree.order import order_of_children
 from jaxckpt.tree.per_host import PerHost
 from jaxckpt.tree.sparse_arrays import is_sparse_class, sparse_notes
@@ -38,6 +39,8 @@ def live_opener_for(value: Any) -> Opener | None:
         return functools.partial(_open_holder, holder)
     if isinstance(value, enum.Enum | pathlib.PurePath):
         return _open_named_value
+    if kind is collections.deque:
+        return _open_deque
     if (configs := sys.modules.get("ml_collections")) and isinstance(value, configs.ConfigDict):
         return _open_config
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
@@ -70,6 +73,11 @@ def _open_named_value(value: enum.Enum | pathlib.PurePath) -> Level:
             raise MismatchError(f"The checkpoint does not fit the template: {error}.") from None
 
     return Level(None, (None,), [named_values.text_of(value)], build)
+
+
+def _open_deque(items: collections.deque[Any]) -> Level:
+    build: Build = functools.partial(collections.deque, maxlen=items.maxlen)
+    return Level(list, range(len(items)), list(items), build)
 
 
 def _open_named_tuple(record: Any) -> Level:
