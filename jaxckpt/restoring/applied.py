@@ -20,7 +20,7 @@ class Rules(NamedTuple):
     """Those of `given` that a `resume` had applied before the checkpoint was saved."""
 
 
-def rules_in(options: LoadOptions, like: Any = None) -> set[str]:
+def rules_in(options: LoadOptions, like: Any) -> set[str]:
     """Returns the rules to record for a run that starts from that template, with no checkpoint."""
     rules = _named_rules(options)
     if callable(options.rename):

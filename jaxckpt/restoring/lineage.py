@@ -45,9 +45,6 @@ class Lineage:
         """Notes that the job will go on from the next checkpoint that it restores, in any way."""
         self._has_rewound = True
 
-    def go_on(self, template: Outline | None, earlier: Provenance) -> None:
-        self.note_restore(template, earlier, is_resume=False)
-
     def note_restore(self, template: Outline | None, earlier: Provenance, is_resume: bool) -> None:
         """Notes a restore: its template as it was before, and the checkpoint's provenance."""
         # The job goes on from this state, which has had only its own rules. Any other restore may
@@ -81,9 +78,6 @@ class Lineage:
             elif origin.get("kind") == "dict" and name not in saved.started_as:
                 containers[name] = {"kind": "dict"}  # It gets the saved order back.
         return saved | Provenance(changed=self._history.changed, started_as=containers)
-
-    def see(self, state: Any) -> None:
-        self.start_if_unset(state)
 
     def start_if_unset(self, state: Any) -> None:
         """Takes the state as the job's start, if it had no template. Only the first call counts."""

@@ -56,6 +56,60 @@ def test_a_requeue_does_not_rename_again(tmp_path, rename):
         assert train(tmp_path, {"a": 0, "b": 0}, until, rename=rename) == expected
 
 
+def by_table(**table):
+    """All of these functions have one name and one code."""
+    return lambda name: table.get(name, name)
+
+
+def test_another_rename_function_is_applied_and_only_once(tmp_path):
+    train(tmp_path, {"old": 0, "q": 10, "k": 20}, 1)
+    like = {"new": 0, "q": 0, "k": 0}
+    assert train(tmp_path, like, 2, rename=by_table(old="new")) == {"new": 2, "q": 12, "k": 22}
+    swapped = {"new": 3, "q": 23, "k": 13}
+    assert train(tmp_path, like, 3, rename=by_table(q="k", k="q")) == swapped
+    assert train(tmp_path, like, 3, rename={"new": "new", "q": "k", "k": "q"}.get) == swapped
+
+
+def test_a_function_that_would_repeat_a_move_among_new_ones_is_refused(tmp_path):
+    like = {"a": 0, "b": 10, "q": 20, "k": 30}
+    train(tmp_path, like, 1)
+    train(tmp_path, like, 2, rename=by_table(a="b", b="a"))
+    with pytest.raises(MismatchError, match="only the new moves"):
+        train(tmp_path, like, 3, rename=by_table(a="b", b="a", q="k", k="q"))
+
+
+def test_a_function_is_known_again_after_the_state_has_grown(tmp_path):
+    def swap(name):
+        return {"a": "b", "b": "a"}[name[0]] + name[1:]
+
+    for step in (1, 2, 3):
+        with Checkpointer(tmp_path) as ckpt:
+            state, _ = ckpt.resume({"a": [], "b": []}, rename=swap)
+            ckpt.save(step, {"a": [*state["a"], step], "b": [*state["b"], -step]})
+    assert jaxckpt.load(tmp_path) == {"a": [1, 2, 3], "b": [-1, -2, -3]}
+
+
+def test_a_run_that_began_with_one_function_applies_another(tmp_path):
+    train(tmp_path, {"q": 10, "k": 20}, 1, rename=by_table(old="new"))
+    assert train(tmp_path, {"q": 0, "k": 0}, 1, rename=by_table(q="k", k="q")) == {"q": 21, "k": 11}
+
+
+@pytest.mark.parametrize(("way", "head"), [("resume", 0), ("restore", 0), ("look", 1)])
+def test_a_checkpoint_claims_only_the_rules_that_its_state_has_had(tmp_path, way, head):
+    train(tmp_path, model(), 1)
+    with Checkpointer(tmp_path) as ckpt:
+        state, _ = ckpt.resume(model(), skip="head")
+        state["head"] = np.ones(3)
+        ckpt.save(2, state)
+        if way == "look":
+            ckpt.restore(model(), step=1)
+        else:
+            ckpt.rewind(1)
+            state = ckpt.resume(model())[0] if way == "resume" else ckpt.restore(model()).state
+        ckpt.save(3, state)
+    assert train(tmp_path, model(), 3, skip="head")["head"] == head
+
+
 @pytest.mark.parametrize("rest", [{}, {"body": None}], ids=["left_out", "none"])
 def test_a_skip_always_covers_what_the_checkpoint_lacks(tmp_path, rest):
     def adapters(state):

@@ -322,6 +322,16 @@ def on_hosts_with_their_own_attributes(host, folder):
     net = job(folder, fresh, advance, 3)
     assert (net.value, net.rank) == (3 * (host + 1), host)
 
+    def pools():
+        return [collections.OrderedDict(a=1, b=2, c=3) for _ in range(2)]
+
+    def use(state, step):
+        state[host].move_to_end("a")
+        return state
+
+    job(f"{folder}/pools", pools, use, 1)
+    assert job(f"{folder}/pools", pools, use, 1) == use(pools(), 1)
+
 
 @pytest.mark.slow
 def test_each_host_gets_its_own_static_values_back(tmp_path):
