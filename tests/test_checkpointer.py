@@ -131,7 +131,7 @@ def test_the_interval_counts_from_the_last_save_and_an_idle_call_writes_nothing(
             saved.append(checkpointer.maybe_save(step, state_at(step)))
             checkpointer.wait()
         assert saved == [True, False, True, False]
-    assert (checkpointer.cost.saves, checkpointer.cost.bytes) == (2, 32)
+        assert (checkpointer.cost.saves, checkpointer.cost.bytes) == (2, 32)
 
 
 def test_saving_the_newest_step_again_only_adds_labels(tmp_path):

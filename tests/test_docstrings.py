@@ -71,7 +71,9 @@ def test_the_examples_give_what_they_say():
 
 
 def test_the_typed_options_are_those_that_a_load_takes():
-    assert typing.get_type_hints(LoadKeywords) == typing.get_type_hints(LoadOptions)
+    options = typing.get_type_hints(LoadOptions)
+    del options["reset"], options["skip_if_absent"]  # A restore sets these by itself.
+    assert typing.get_type_hints(LoadKeywords) == options
 
 
 USERS_PROGRAM = """

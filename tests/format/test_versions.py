@@ -65,9 +65,9 @@ def test_a_run_resumes_and_goes_on(samples, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sharded", "sharded-constants"])
-def test_a_sharded_run_goes_on_under_the_same_retention(tmp_path, name):
+def test_a_sharded_run_goes_on_and_is_pruned_by_the_rules_that_a_job_gives(tmp_path, name):
     run = shutil.copytree(VERSION_1 / name, tmp_path / "dims[64,64] 5%\\é")
-    with jaxckpt.Checkpointer(run) as checkpointer:
+    with jaxckpt.Checkpointer(run, keep=jaxckpt.Keep()) as checkpointer:
         state = checkpointer.restore().state
         checkpointer.save(10, state, metrics={"loss": 1})
         assert checkpointer.restore().metrics["loss"] == 1
