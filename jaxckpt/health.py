@@ -30,12 +30,12 @@ class StepSummary(NamedTuple):
     """The leaves that were finite before, and no longer are."""
 
     @property
-    def ailment(self) -> str | None:
+    def first_problem(self) -> str | None:
         """Why the step is unhealthy, if it is."""
-        return next(iter(self.symptoms), None)
+        return next(iter(self.problems), None)
 
     @property
-    def symptoms(self) -> list[str]:
+    def problems(self) -> list[str]:
         found = []
         for name, value in self.metrics.items():
             if isinstance(value, float) and not math.isfinite(value):
@@ -51,9 +51,9 @@ class StepSummary(NamedTuple):
 
 
 def healthiest(saved: Iterable[StepSummary]) -> StepSummary | None:
-    """Returns the newest healthy step. If there is none, the newest with the fewest symptoms."""
+    """Returns the newest healthy step. If there is none, the newest with the fewest problems."""
     newest_first = sorted(saved, key=lambda each: each.step, reverse=True)
-    return min(newest_first, key=lambda each: len(each.symptoms), default=None)
+    return min(newest_first, key=lambda each: len(each.problems), default=None)
 
 
 class RecoveryPoints:

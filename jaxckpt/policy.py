@@ -148,12 +148,13 @@ def steps_to_keep(keep: Keep, saved: Iterable[StepSummary]) -> set[int]:
 class Selection:
     """Applies a run's rules to its steps one by one, so a step costs the same in a long run."""
 
-    def __init__(self, keep: Keep, earlier: Iterable[Lasting] = ()) -> None:
+    def __init__(self, keep: Keep, ended: Iterable[Lasting] = ()) -> None:
+        """`ended` are the earlier jobs' rules that `keep` does not replace."""
         self.recovery = RecoveryPoints()
         own = [_Newest(keep.last), *_permanent_rules(keep)]
         self._rules: list[tuple[_Rule, float]] = [(rule, math.inf) for rule in own]
         """Each with the last step to which it applies."""
-        for arguments, until in left_unset(keep, earlier):
+        for arguments, until in ended:
             self._rules += [(rule, until) for rule in _permanent_rules(Keep(**arguments))]
         self._holders: collections.Counter[int] = collections.Counter()
         """For each step, the number of rules that keep it."""

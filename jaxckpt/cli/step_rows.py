@@ -39,7 +39,7 @@ def describe(folder: Location, choice: Choice) -> tuple[dict[str, Any], Manifest
         if choice.kind == "step" and choice.step is not None:
             manifest = listing.manifest_of(folder, choice.step)
             step.update(format="jaxckpt", saved_at=manifest.saved_at, metrics=manifest.metrics)
-            step.update(pinned=is_pinned(location), unhealthy=manifest.summary(0).ailment)
+            step.update(pinned=is_pinned(location), unhealthy=manifest.summary(0).first_problem)
             if manifest.payload_size is not None:
                 step["bytes"] = manifest.payload_size + ((location / MANIFEST).size() or 0)
         else:

@@ -68,9 +68,13 @@ class Manifest:
 
 def read_manifest(folder: Location, *, with_contents: bool = True) -> Manifest:
     """Raises NotFoundError if the checkpoint is not there, or is unfinished."""
-    location = folder / names.MANIFEST
-    manifest = loads(location.read_bytes(MAX_MANIFEST_BYTES), location)
+    manifest = read_manifest_file(folder / names.MANIFEST)
     return manifest if with_contents else dataclasses.replace(manifest, contents={})
+
+
+def read_manifest_file(file: Location) -> Manifest:
+    """Reads a manifest under any name, such as one that was set aside."""
+    return loads(file.read_bytes(MAX_MANIFEST_BYTES), file)
 
 
 def has_token(folder: Location, token: str) -> bool:

@@ -24,11 +24,10 @@ from jaxckpt.format.checksums import checksum
 from jaxckpt.format.chunks import ChunkedArray
 from jaxckpt.format.index import FileRecord
 from jaxckpt.format.leaves import stored_leaves
-from jaxckpt.format.manifest import loads
+from jaxckpt.format.manifest import read_manifest_file
 from jaxckpt.format.opening import NativeCheckpoint
 from jaxckpt.format.payload import WantedBlock
 from jaxckpt.format.siblings import sibling_folders
-from jaxckpt.limits import MAX_MANIFEST_BYTES
 from jaxckpt.storage import Location
 
 logger = logging.getLogger("jaxckpt")
@@ -174,8 +173,7 @@ def _checkpoints_in(folder: Location) -> Iterator[NativeCheckpoint]:
     for name in present:
         if name == names.MANIFEST or names.SET_ASIDE.fullmatch(name):
             try:
-                manifest = loads((folder / name).read_bytes(MAX_MANIFEST_BYTES), name)
-                checkpoint = NativeCheckpoint(folder, manifest)
+                checkpoint = NativeCheckpoint(folder, read_manifest_file(folder / name))
             except CheckpointError:
                 continue
             yield checkpoint

@@ -1,6 +1,7 @@
 """The writer's view of its run's step folders, at a cost that does not grow with their number."""
 
 import contextlib
+from typing import NamedTuple
 
 from jaxckpt.errors import StorageError
 from jaxckpt.format import names, writer_claim
@@ -14,29 +15,35 @@ MOST_PINS_TO_CHECK = 4
 _LEAST_SAVES_FOR_A_LISTING = 256
 
 
-class StepFolders:
-    """Lists a short run each time, and remembers a long run's folders while its claim holds.
+class Listing(NamedTuple):
+    """A run's folders that are named like steps, finished or not."""
 
-    A remembered listing is always the same dict. It may name folders that have since been deleted.
-    """
+    entries: dict[int, Entry]
+    """In order. If they are remembered, some may since have been deleted."""
+    generation: int
+    """Counts how often the run was listed. While it stays, only this writer has added steps."""
+
+
+class StepFolders:
+    """Lists a short run each time, and remembers a long run's folders while its claim holds."""
 
     def __init__(self, run: Location) -> None:
         self._run = run
         self._claim: Claim | None = None
         self._entries: dict[int, Entry] = {}
+        self._generation = 0
         self._saves_until_listing = 0
         """People change a run by hand too, and revoke no claim. So it is still listed at times."""
         self._unpinned: set[int] | None = None
         self._has_seen_a_claim = False
 
-    def look(self) -> dict[int, Entry]:
-        """Returns the folders that are named like steps, finished or not, in order."""
+    def look(self) -> Listing:
         self._check_claim()
         if self._claim is None or self._saves_until_listing <= 0:
             self._list()
-        return self._entries
+        return Listing(self._entries, self._generation)
 
-    def look_before_commit(self, step: int, pins: int) -> dict[int, Entry]:
+    def look_before_commit(self, step: int, pins: int) -> Listing:
         """Also makes any other writer look again. The folder of `step` must have been made."""
         self._check_claim()
         is_long = len(self._entries) > MOST_FOLDERS_TO_LIST or pins > MOST_PINS_TO_CHECK
@@ -50,7 +57,7 @@ class StepFolders:
             writer_claim.revoke(self._run)
         if step not in self._entries:
             self._add(step)
-        return self._entries
+        return Listing(self._entries, self._generation)
 
     def take_unpinned(self) -> set[int] | None:
         """Returns the steps that were unpinned since the last call, or None if any may be."""
@@ -71,6 +78,7 @@ class StepFolders:
 
     def _check_claim(self) -> None:
         if self._claim is None:
+            # Without a claim, nothing that was remembered can be trusted.
             self._drop_claim()
             return
         try:
@@ -90,6 +98,7 @@ class StepFolders:
     def _list(self) -> None:
         found = self._run.entries()
         self._entries = listing.steps_among(found)
+        self._generation += 1
         self._has_seen_a_claim = any(entry.name == writer_claim.FOLDER for entry in found)
         self._saves_until_listing = max(_LEAST_SAVES_FOR_A_LISTING, len(found))
 

@@ -73,7 +73,7 @@ def _may_have_diverged(manifest: Manifest, step: int) -> bool:
     summary = manifest.summary(step)
     if manifest.nonfinite is not None:
         return bool(summary.unhealthy_leaves)
-    return manifest.version == 1 or bool(summary.symptoms)  # Format 1 did not look for NaN.
+    return manifest.version == 1 or bool(summary.problems)  # Format 1 did not look for NaN.
 
 
 def _last_healthy(earlier: Mapping[int, Manifest]) -> StepSummary | None:

@@ -5,12 +5,11 @@ import dataclasses
 import re
 
 from jaxckpt.arrays.lazy import LazyArray
-from jaxckpt.errors import CorruptError, NotFoundError, UnsupportedError
+from jaxckpt.errors import UNREADABLE
 from jaxckpt.format import names
 from jaxckpt.format.keep_rules import NO_RULES, RunRules
-from jaxckpt.format.manifest import Manifest, loads
+from jaxckpt.format.manifest import Manifest, read_manifest_file
 from jaxckpt.format.opening import NativeCheckpoint
-from jaxckpt.limits import MAX_MANIFEST_BYTES
 from jaxckpt.metric_names import mode_of
 from jaxckpt.policy import DEFAULT_LAST, INHERIT, Keep, best_rule, lasting_rules, left_unset
 from jaxckpt.run import listing
@@ -18,15 +17,21 @@ from jaxckpt.storage import Location
 from jaxckpt.threads import run_all
 from jaxckpt.transforms.select import leaves_in
 
-_UNREADABLE = (NotFoundError, CorruptError, UnsupportedError)
-
 
 def rules_for_job(run: Location, given: Keep, newest: int, folders: list[int]) -> RunRules:
-    """Returns the rules for the saves after step `newest`. `folders` are the run's, in order."""
+    """Returns the rules for the saves after step `newest`. `folders` are the run's, in order.
+
+    There are three cases:
+    - The job gives rules. They apply to all steps, but an earlier job's permanent rule still keeps
+      the steps that were saved under it, unless the job gives one of the same kind.
+    - The job gives none, and inherits those that the run has recorded.
+    - The job gives none, and the run has recorded none. Then the steps that are there all stay, and
+      the default applies to the later ones.
+    """
     recorded = _last_saved_by_a_job(run, [step for step in folders if step <= newest])
-    earlier, until = NO_RULES, newest
+    earlier, recorded_step = NO_RULES, newest
     if recorded is not None:
-        earlier, until = recorded.rules, recorded.step or 0
+        earlier, recorded_step = recorded.rules, recorded.step or 0
     keep, unruled_until = given, -1
     if given.last == INHERIT:
         inherited = _rules_in_force(run, recorded, [step for step in folders if step > newest])
@@ -34,7 +39,7 @@ def rules_for_job(run: Location, given: Keep, newest: int, folders: list[int]) -
         if earlier.keep.last == INHERIT:
             unruled_until = newest
         keep = _inherit(given, inherited)
-    ended = left_unset(keep, lasting_rules(earlier.keep, until, earlier.ended))
+    ended = left_unset(keep, lasting_rules(earlier.keep, recorded_step, earlier.ended))
     return RunRules(keep, ended, unruled_until, earlier.other_model_until)
 
 
@@ -42,9 +47,10 @@ def holds_same_model(run: Location, newest: int, folder: Location, manifest: Man
     """Whether the run's newest sound step has the names and shapes of the save in `folder`."""
     step: int | None = newest
     while step is not None:
-        with contextlib.suppress(*_UNREADABLE):
+        with contextlib.suppress(*UNREADABLE):
             earlier = listing.manifest_of(run, step, with_contents=True)
-            return _outline(listing.step_location(run, step), earlier) == _outline(folder, manifest)
+            shapes = _leaf_shapes(listing.step_location(run, step), earlier)
+            return shapes == _leaf_shapes(folder, manifest)
         step = listing.newest_step(run, below=step)
     return False
 
@@ -68,7 +74,7 @@ def _last_saved_by_a_job(run: Location, steps: list[int]) -> Manifest | None:
     """Skips the steps that `save` or `convert` put into the run, as they record no rules."""
 
     def read(step: int) -> Manifest | None:
-        with contextlib.suppress(*_UNREADABLE):
+        with contextlib.suppress(*UNREADABLE):
             return listing.manifest_of(run, step)
         return None
 
@@ -76,6 +82,7 @@ def _last_saved_by_a_job(run: Location, steps: list[int]) -> Manifest | None:
     while end > 0:
         batch = steps[max(0, end - count) : end]
         for manifest in reversed(run_all(read, batch, run.requests_at_once)):
+            # A job of format 1 or 2 may have recorded no rule, but only a job sets `follows`.
             if manifest and (manifest.follows or manifest.rules.keep != NO_RULES.keep):
                 return manifest
         end, count = end - count, 2 * count
@@ -105,19 +112,18 @@ def _set_aside_manifests(run: Location, step: int) -> list[Manifest]:
     folder, manifests = listing.step_location(run, step), []
     for entry in folder.entries():
         if names.SET_ASIDE.fullmatch(entry.name):
-            file = folder / entry.name
-            with contextlib.suppress(*_UNREADABLE):
-                manifests.append(loads(file.read_bytes(MAX_MANIFEST_BYTES), file))
+            with contextlib.suppress(*UNREADABLE):
+                manifests.append(read_manifest_file(folder / entry.name))
     return manifests
 
 
-def _outline(folder: Location, manifest: Manifest) -> dict[str, tuple[int, ...]]:
+def _leaf_shapes(folder: Location, manifest: Manifest) -> dict[str, tuple[int, ...]]:
     """Returns each leaf's shape. A list of Python values, such as a history, may grow."""
-    outline = {}
+    shapes = {}
     with NativeCheckpoint(folder, manifest) as checkpoint:
         for name, leaf in leaves_in(checkpoint.tree).items():
             if isinstance(leaf, LazyArray):
-                outline[name] = tuple(leaf.shape)
+                shapes[name] = tuple(leaf.shape)
             elif not re.search(r"(^|/)[0-9]+(/|$)", name):
-                outline[name] = ()
-    return outline
+                shapes[name] = ()
+    return shapes

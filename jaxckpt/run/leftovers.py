@@ -9,16 +9,9 @@ import contextlib
 from collections.abc import Container, Iterable
 
 from jaxckpt import interop, text
-from jaxckpt.errors import (
-    ConflictError,
-    CorruptError,
-    NotFoundError,
-    StorageError,
-    UnsupportedError,
-)
+from jaxckpt.errors import UNREADABLE, ConflictError, StorageError
 from jaxckpt.format import in_flight, names, pins, removal
-from jaxckpt.format.manifest import loads
-from jaxckpt.limits import MAX_MANIFEST_BYTES
+from jaxckpt.format.manifest import read_manifest_file
 from jaxckpt.run import listing
 from jaxckpt.storage import Entry, Location
 from jaxckpt.threads import run_all
@@ -60,8 +53,8 @@ def named_by_manifests(folder: Location, entries: Iterable[Entry]) -> set[str] |
     for name, *_ in entries:
         if name == names.MANIFEST or names.SET_ASIDE.fullmatch(name):
             try:
-                needed |= loads((folder / name).read_bytes(MAX_MANIFEST_BYTES), name).payload
-            except (NotFoundError, CorruptError, UnsupportedError):
+                needed |= read_manifest_file(folder / name).payload
+            except UNREADABLE:
                 return None
     return needed
 

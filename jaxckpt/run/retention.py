@@ -6,13 +6,14 @@ import shlex
 import time
 from collections.abc import Callable, Iterable
 
-from jaxckpt.errors import CorruptError, NotFoundError, StorageError, UnsupportedError
+from jaxckpt.errors import UNREADABLE, StorageError
 from jaxckpt.format import names, pins, removal
 from jaxckpt.format.keep_rules import RunRules
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.health import StepSummary
 from jaxckpt.policy import Selection
 from jaxckpt.run import leftovers, listing
+from jaxckpt.run.folders import Listing
 from jaxckpt.storage import Entry, Location
 from jaxckpt.text import size_text
 from jaxckpt.threads import run_all
@@ -32,14 +33,13 @@ class Retention:
         self._converted: set[int] = set()
         self._damaged: set[int] = set()
         """These stay, and must not take the place of a sound step."""
-        self.pinned: set[int] = set()
-        """The steps that only a pin keeps."""
+        self.kept_only_by_pin: set[int] = set()
         self._needs_summaries = False
         """A run that keeps all its steps has no need to read them, until one is unhealthy."""
         self._selection: Selection | None = None
         """None if it must be made anew from all the steps."""
-        self._selected_from: tuple[RunRules, dict[int, Entry], StepSummary] | None = None
-        """The rules, the listing and the newest step that the selection has seen."""
+        self._selected_from: tuple[RunRules, int, StepSummary] | None = None
+        """The rules, the listing's generation and the newest step that the selection has seen."""
         self._failures: list[StorageError] = []
         self._has_said_none_is_healthy = False
 
@@ -61,59 +61,59 @@ class Retention:
         self,
         newest: int,
         rules: RunRules,
-        entries: dict[int, Entry],
+        folders: Listing,
         unpinned: set[int] | None,
         check: Callable[[], None],
     ) -> None:
         """Deletes what `rules` no longer keep, now that step `newest` is committed.
 
-        `entries` are the run's folders. `unpinned` are the steps that have lost their pins, or None
-        if any may have. `check` is called before anything is deleted, and raises if the run is no
-        longer ours. A step that fails does not hold up the others: its error is raised last, and
-        it is tried again next time.
+        `unpinned` are the steps that have lost their pins, or None if any may have. `check` is
+        called before anything is deleted, and raises if the run is no longer ours. A step that
+        fails does not hold up the others: its error is raised last, and it is tried again next
+        time.
         """
-        summary = self._known[newest]
+        entries, summary = folders.entries, self._known[newest]
         assert summary is not None
-        if not self._needs_summaries and (rules.keep.last is not None or summary.ailment):
+        if not self._needs_summaries and (rules.keep.last is not None or summary.first_problem):
             self._needs_summaries = True
             self._known, self._selection = {newest: summary}, None
         # It is put back only at the end, as after an error some unwanted steps are still there.
         selection, self._selection, self._failures = self._selection, None, []
-        unwanted = self._extend(selection, summary, rules, entries)
+        unwanted = self._extend(selection, summary, rules, folders)
         if selection is None or unwanted is None:
             selection, unwanted = self._select_anew(newest, rules, entries, check)
-            self.pinned.intersection_update(unwanted)
-        if summary.ailment:
-            self._warn_of_ailment(summary, selection.recovery.last_healthy or summary)
+            self.kept_only_by_pin.intersection_update(unwanted)
+        if summary.first_problem:
+            self._warn_of_problem(summary, selection.recovery.last_healthy or summary)
         if unpinned is None:
-            unpinned = set(self.pinned)
-        unpinned &= self.pinned
-        self.pinned -= unpinned
+            unpinned = set(self.kept_only_by_pin)
+        unpinned &= self.kept_only_by_pin
+        self.kept_only_by_pin -= unpinned
         for step in self._not_protected({*unwanted, *unpinned}, rules):
             check()
-            self._update(step, self._delete, entries[step])
+            self._try_step(step, self._delete, entries[step])
         if self._failures:
             raise self._failures[0]
-        self._selection, self._selected_from = selection, (rules, entries, summary)
+        self._selection, self._selected_from = selection, (rules, folders.generation, summary)
 
     def _extend(
         self,
         selection: Selection | None,
         newest: StepSummary,
         rules: RunRules,
-        entries: dict[int, Entry],
+        folders: Listing,
     ) -> list[int] | None:
         """Adds the newest step, and returns the unwanted ones. None if more than that is new."""
         if selection is None or self._selected_from is None:
             return None
-        earlier_rules, earlier_entries, before = self._selected_from
-        if rules != earlier_rules or entries is not earlier_entries:
+        earlier_rules, earlier_generation, before = self._selected_from
+        if rules != earlier_rules or folders.generation != earlier_generation:
             return None
-        if listing.above(entries, before.step)[:1] == [newest.step]:
+        if listing.above(folders.entries, before.step)[:1] == [newest.step]:
             return selection.add(newest)
         is_same_save = (newest.step, newest.saved_at) == (before.step, before.saved_at)
         has_only_gained = before.metrics.items() <= newest.metrics.items()
-        if is_same_save and has_only_gained and newest.symptoms == before.symptoms:
+        if is_same_save and has_only_gained and newest.problems == before.problems:
             return selection.add_metrics(newest)
         return None
 
@@ -124,7 +124,7 @@ class Retention:
         unknown = [step for step in entries if step < newest and step not in self._known]
         if unknown:
             check()
-        run_all(lambda step: self._update(step, self._inspect, entries[step]), unknown)
+        run_all(lambda step: self._try_step(step, self._inspect, entries[step]), unknown)
         selection, unwanted = Selection(rules.keep, rules.ended), []
         for step in entries:
             summary = self._known.get(step)
@@ -135,28 +135,33 @@ class Retention:
     def _not_protected(self, steps: Iterable[int], rules: RunRules) -> list[int]:
         """Returns those of the steps that may go, in order, and records the pinned ones."""
 
+        # Deleting a step looks at its pin again, but one step at a time and after reading its
+        # manifest. That would be slow for the many pins that a new job may find.
         def is_pinned(step: int) -> bool:
-            with contextlib.suppress(StorageError):  # Deleting it looks again.
+            with contextlib.suppress(StorageError):
                 return pins.is_pinned(listing.step_location(self._run, step))
             return False
 
-        loose = sorted(
+        candidates = sorted(
             step
             for step in steps
             if step > rules.unruled_until
             and step not in self._converted
-            and step not in self.pinned
+            and step not in self.kept_only_by_pin
         )
-        states = run_all(is_pinned, loose, self._run.requests_at_once)
-        self.pinned.update(step for step, state in zip(loose, states, strict=True) if state)
-        return [step for step in loose if step not in self.pinned]
+        states = run_all(is_pinned, candidates, self._run.requests_at_once)
+        self.kept_only_by_pin.update(
+            step for step, state in zip(candidates, states, strict=True) if state
+        )
+        return [step for step in candidates if step not in self.kept_only_by_pin]
 
-    def _update(
-        self, step: int, look: Callable[[int, Entry], StepSummary | None], entry: Entry
+    def _try_step(
+        self, step: int, action: Callable[[int, Entry], StepSummary | None], entry: Entry
     ) -> None:
+        """Inspects or deletes a step, and remembers what is left of it. It defers a failure."""
         try:
             self._beat()
-            self._known[step] = look(step, entry)
+            self._known[step] = action(step, entry)
         except StorageError as error:
             self.forget(step)
             self._failures.append(error)
@@ -168,14 +173,18 @@ class Retention:
             self._converted.discard(step)
         return manifest.summary(step)
 
-    def _warn_of_ailment(self, newest: StepSummary, fallback: StepSummary) -> None:
-        new = [each for each in newest.symptoms if each not in fallback.symptoms]
-        said = f"Step {newest.step} is unhealthy: {(new or newest.symptoms)[0]}."
+    def _warn_of_problem(self, newest: StepSummary, fallback: StepSummary) -> None:
+        new = [each for each in newest.problems if each not in fallback.problems]
+        said = f"Step {newest.step} is unhealthy: {(new or newest.problems)[0]}."
         if fallback.step != newest.step:
             logger.warning(
                 "%s Step %d is the last %s, and stays. To go back to it, stop the job and run: "
                 "jaxckpt rewind %s %d",
-                *(said, fallback.step, "one before that" if fallback.ailment else "healthy one"),
+                *(
+                    said,
+                    fallback.step,
+                    "one before that" if fallback.first_problem else "healthy one",
+                ),
                 *(shlex.quote(str(self._run)), fallback.step),
             )
         elif not self._has_said_none_is_healthy:
@@ -192,7 +201,7 @@ class Retention:
                 folder.remove_folder()
                 return None
         if self._needs_summaries:
-            with contextlib.suppress(NotFoundError, CorruptError, UnsupportedError):
+            with contextlib.suppress(*UNREADABLE):
                 return self._summary(step, listing.manifest_of(self._run, step))
         return None
 
@@ -201,14 +210,14 @@ class Retention:
         if entry.is_link:
             return None
         started = time.monotonic()
-        with contextlib.suppress(NotFoundError, CorruptError, UnsupportedError):
+        with contextlib.suppress(*UNREADABLE):
             manifest = listing.manifest_of(self._run, step, with_contents=True)
             if manifest.step != step:  # Someone moved it here.
                 return None
             if manifest.rules.is_converted:
                 return self._summary(step, manifest)
             if not removal.delete_unless_pinned(listing.step_location(self._run, step), manifest):
-                self.pinned.add(step)
+                self.kept_only_by_pin.add(step)
                 return manifest.summary(step)
             size, secs = size_text(manifest.payload_size or 0), time.monotonic() - started
             logger.info("Deleted step %d of %s: %s in %.2f s.", step, self._run, size, secs)

@@ -27,7 +27,7 @@ from jaxckpt.format.manifest import Manifest, write_manifest
 from jaxckpt.policy import INHERIT, Keep, best_rule
 from jaxckpt.run import inheriting, leftovers, listing
 from jaxckpt.run.choosing import refuse_other_tools_run
-from jaxckpt.run.folders import StepFolders
+from jaxckpt.run.folders import Listing, StepFolders
 from jaxckpt.run.metric_check import MetricCheck, refuse_misspelt
 from jaxckpt.run.retention import Retention
 from jaxckpt.saving.destinations import Admission
@@ -163,7 +163,7 @@ class RunWriter:
                     refuse_other_tools_run(self.run)
                 leftovers.refuse_if_manifests_are_missing(self.run)
             self._head = head
-        entries = self._folders.look()
+        entries = self._folders.look().entries
         head = self._check_alone(entries)
         below = (each for each in reversed(entries) if each < step and each <= head.step)
         earlier = list(itertools.islice(below, _OLDER_FOLDERS))
@@ -194,7 +194,7 @@ class RunWriter:
             leftovers.clear_dead_attempts(folder, attempt.token)
             folder.remove_folder()
 
-        entries = self._folders.look()
+        entries = self._folders.look().entries
         head = self._check_alone(entries)
         later = listing.above(entries, head.step)
         newest = list(entries)[-len(later) - _OLDER_FOLDERS :]
@@ -215,8 +215,9 @@ class RunWriter:
     def commit(
         self, attempt: Attempt, manifest: Manifest, existing: Manifest | None
     ) -> Callable[[], None]:
-        entries = self._folders.look_before_commit(manifest.step or 0, len(self._retention.pinned))
-        head = self._check_alone(entries)
+        pins = len(self._retention.kept_only_by_pin)
+        folders = self._folders.look_before_commit(manifest.step or 0, pins)
+        head = self._check_alone(folders.entries)
         rules = self._rules_after(head)
         best = best_rule(rules.keep)
         if existing is None or manifest.token != existing.token:
@@ -229,15 +230,15 @@ class RunWriter:
                 )  # fmt: skip
             manifest = dataclasses.replace(manifest, rules=rules, best=best)
             self._commit(attempt, manifest, existing, head)
-            before, entries = entries, self._folders.look()
-            self._check_after_commit(attempt.folder, manifest, head, before, entries)
+            before, folders = folders, self._folders.look()
+            self._check_after_commit(attempt.folder, manifest, head, before, folders)
         else:
             manifest = dataclasses.replace(manifest, best=best or manifest.best)
             if manifest != existing:
                 write_manifest(attempt.folder, manifest, replace=True)
         self._advance(manifest)
         self._rules = manifest.token, rules
-        return functools.partial(self._prune, rules, entries)
+        return functools.partial(self._prune, rules, folders)
 
     def rewind(self, step: int) -> None:
         later = steps_after(self.run, step)
@@ -300,14 +301,14 @@ class RunWriter:
         folder: Location,
         manifest: Manifest,
         head: _Head,
-        before: dict[int, Entry],
-        after: dict[int, Entry],
+        before: Listing,
+        after: Listing,
     ) -> None:
         """Two jobs may both have passed the check before. At least the later now sees the other."""
         step = manifest.step or 0
-        new = set(listing.above(after, head.step))
-        if after is not before:
-            new |= after.keys() - before.keys()
+        new = set(listing.above(after.entries, head.step))
+        if after.generation != before.generation:
+            new |= after.entries.keys() - before.entries.keys()
         rivals = listing.committed_among(self.run, sorted(new - {step}))
         is_stale = step > head.step and self._has_lost(head, bool(rivals))
         if not rivals and not is_stale:
@@ -320,12 +321,12 @@ class RunWriter:
             removal.delete(folder, manifest)
         raise self._other_job(rivals[-1]) if rivals else self._left_behind(head)
 
-    def _prune(self, rules: RunRules, entries: dict[int, Entry]) -> None:
+    def _prune(self, rules: RunRules, folders: Listing) -> None:
         assert self._head is not None
         unpinned = self._folders.take_unpinned()
         try:
             self._retention.prune(
-                self._head.step, rules, entries, unpinned, self._check_head_is_there
+                self._head.step, rules, folders, unpinned, self._check_head_is_there
             )
         except CheckpointError as error:
             logger.warning("The step is saved, but old ones could not be deleted. %s", error)

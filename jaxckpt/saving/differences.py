@@ -31,8 +31,18 @@ class _Offer(NamedTuple):
     """None if this host cannot store the part by itself."""
     is_one_value: bool
     """This host holds the whole value, and all its replicas of it are equal."""
-    first_will_do: bool
+    can_share_first_value: bool
     size: int
+    digest: str
+
+
+class _Decision(NamedTuple):
+    """The members of a `Difference` on which the hosts must agree. It travels as JSON."""
+
+    between: Between | None
+    can_share_first_value: bool
+    size: int
+    largest_share: int
     digest: str
 
 
@@ -128,7 +138,8 @@ def _weighed(
         decided = []
         for of_hosts in zip(*(offers for offers, _ in reports), strict=True):
             offers = [_Offer(*each) for each in of_hosts]
-            if odd_host := _odd_host(offers):
+            odd_host = _odd_host(offers)
+            if odd_host is not None:
                 return {"odd_host": odd_host}
             decided.append(_decided(offers))
         return {"parts": decided, "per_host": max((size for _, size in reports[1:]), default=0)}
@@ -136,10 +147,11 @@ def _weighed(
     answer = cluster.together("weigh the values that differ", offer, decide)
     if "odd_host" in answer:
         checks.explain_different_trees(cluster, description, answer["odd_host"])
-    found = zip(own, firsts.values(), answer["parts"], strict=True)
-    return Differences(
-        [Difference(part, first, *decided) for part, first, decided in found], answer["per_host"]
-    )
+    found = [
+        Difference(part, first, **_Decision(*decided)._asdict())
+        for part, first, decided in zip(own, firsts.values(), answer["parts"], strict=True)
+    ]
+    return Differences(found, answer["per_host"])
 
 
 def _offer(part: Part, first_digest: str) -> _Offer:
@@ -151,13 +163,13 @@ def _offer(part: Part, first_digest: str) -> _Offer:
     return _Offer(
         part.between,
         holds_it_whole and not part.differs_on_this_host,
-        _first_will_do(part),
+        _can_share_first_value(part),
         stored_size(part, first_digest),
         digest,
     )
 
 
-def _first_will_do(part: Part) -> bool:
+def _can_share_first_value(part: Part) -> bool:
     """Statistics and labels can be shared. A shared position or key would repeat data or noise."""
     if part.is_object:
         return False
@@ -186,12 +198,11 @@ def _odd_host(offers: Sequence[_Offer]) -> int | None:
     return None
 
 
-def _decided(offers: Sequence[_Offer]) -> list[Any]:
-    """The members of a `Difference` on which the hosts must agree."""
-    return [
-        "hosts" if all(offer.is_one_value for offer in offers) else offers[0].between,
-        all(offer.first_will_do for offer in offers),
-        sum(offer.size for offer in offers),
-        max((offer.size for offer in offers[1:]), default=0),
-        digest_of(" ".join(offer.digest for offer in offers)),
-    ]
+def _decided(offers: Sequence[_Offer]) -> _Decision:
+    return _Decision(
+        between="hosts" if all(offer.is_one_value for offer in offers) else offers[0].between,
+        can_share_first_value=all(offer.can_share_first_value for offer in offers),
+        size=sum(offer.size for offer in offers),
+        largest_share=max((offer.size for offer in offers[1:]), default=0),
+        digest=digest_of(" ".join(offer.digest for offer in offers)),
+    )

@@ -41,7 +41,8 @@ class Difference(NamedTuple):
     first_digest: str
     """Of the value that goes into the tree. An equal value is not stored again."""
     between: Between
-    first_will_do: bool
+    can_share_first_value: bool
+    """After a resize, all may take the first one's value. It is a scope's `first_will_do`."""
     size: int
     """How many bytes storing it adds to the checkpoint."""
     largest_share: int
@@ -119,7 +120,7 @@ def with_scopes(
                 cluster.count,
                 jax.local_device_count(),
                 shards if difference.between == "devices" else (),
-                difference.first_will_do,
+                difference.can_share_first_value,
                 difference.digest,
                 slot,
             )
@@ -147,7 +148,8 @@ def warn_of_those_left_out(description: Description, warned: set[str]) -> None:
 def _fitting(found: Sequence[Difference], room_on_a_host: float) -> set[int]:
     """What a resume cannot do without comes first, and then the small before the large."""
     fitting, room = set(), MAX_DIFFERING_BYTES
-    for number in sorted(range(len(found)), key=lambda n: (found[n].first_will_do, found[n].size)):
+    ranks = [(each.can_share_first_value, each.size) for each in found]
+    for number in sorted(range(len(found)), key=ranks.__getitem__):
         difference = found[number]
         if difference.size <= room and difference.largest_share <= room_on_a_host:
             fitting.add(number)
@@ -160,11 +162,11 @@ def _copies(difference: Difference) -> Copies:
     part = difference.part
     if difference.between == "hosts":
         if part.first_digest == difference.first_digest:
-            return Copies([], [(0, None)])
-        return Copies([part.node.value], [(0, 0)])
+            return Copies(values=[], holders=[(0, None)])  # None stands for the value in the tree.
+        return Copies(values=[part.node.value], holders=[(0, 0)])
     assert part.array is not None
     held = _rows(part.array, part) if difference.between == "rows" else _shards(part.array)
-    copies = Copies([], [])
+    copies = Copies(values=[], holders=[])
     indices: dict[tuple[int, str], int] = {}
     for (position, digest), value in zip(part.replicas, held, strict=True):
         if digest == difference.first_digest:
