@@ -91,6 +91,10 @@ class Places:
         """For an array with no saved sharding. A job on other devices may now have one for it."""
         if stored.kind != "jax":
             return not stored.shape
+        return self._has_as_many_devices
+
+    @functools.cached_property
+    def _has_as_many_devices(self) -> bool:
         return self._provenance.device_count == jax.device_count()
 
     def _rebuilt(
