@@ -14,8 +14,9 @@ import jaxckpt
 from jaxckpt import cli
 from tests.support import assert_same, flip_bit
 
-VERSION_1, VERSION_2 = (Path(__file__).parent / f"version_{number}" for number in (1, 2))
-each_version = pytest.mark.parametrize("samples", [VERSION_1, VERSION_2], ids=["1", "2"])
+SAMPLES = [Path(__file__).parent / f"version_{number}" for number in (1, 2, 3)]
+VERSION_1, VERSION_2, VERSION_3 = SAMPLES
+each_version = pytest.mark.parametrize("samples", SAMPLES, ids=["1", "2", "3"])
 
 
 def plain_state():
