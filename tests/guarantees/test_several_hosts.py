@@ -208,7 +208,8 @@ def test_no_host_sends_requests_one_after_another_for_each_host(server, bucket, 
 
     proxy.fault = wait_for_all
     with Checkpointer(run, keep=Keep(last=1)) as ckpt:
-        assert len(ckpt.restore().state) == hosts
-        ckpt.save(2, state_of(2))
+        state = ckpt.restore().state
+        assert len(state) == hosts
+        ckpt.save(2, state)
     assert len(barriers) == 6 and not any(each.broken for each in barriers.values())
     assert {key.split("/")[1] for key in server.contents(bucket[5:])} == {"step_00000002"}
