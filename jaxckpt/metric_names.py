@@ -11,9 +11,10 @@ from typing import Literal, TypeAlias
 Mode: TypeAlias = Literal["min", "max"]
 
 
-def _any_of(phrases: str) -> re.Pattern[str]:
+def _any_of(phrases: str) -> str:
+    """Returns a pattern. It is compiled at its first use, so that `jaxckpt ls` starts sooner."""
     alternatives = [" ".join(phrase.split()) for phrase in phrases.split(",")]
-    return re.compile(rf"\b(?:{'|'.join(alternatives)})s?\b")
+    return rf"\b(?:{'|'.join(alternatives)})s?\b"
 
 
 _LOWER_IS_BETTER = _any_of(
@@ -42,12 +43,12 @@ def mode_of(metric: str) -> Mode | None:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", metric)
     words = " ".join(re.findall(r"[^\W\d_]+|\d+", spaced.lower()))
     is_subtracted = re.search(r"(^|/)(1 ?)?-", metric)
-    lower, higher = _LOWER_IS_BETTER.search(words), _HIGHER_IS_BETTER.search(words)
-    if is_subtracted or _REVERSING.search(words) or bool(lower) == bool(higher):
+    lower, higher = re.search(_LOWER_IS_BETTER, words), re.search(_HIGHER_IS_BETTER, words)
+    if is_subtracted or re.search(_REVERSING, words) or bool(lower) == bool(higher):
         return None
     known_words = _LOWER_IS_BETTER if lower else _HIGHER_IS_BETTER
-    ending = known_words.split(words)[-1]
-    if _NEUTRAL.sub("", ending).strip():
+    ending = re.split(known_words, words)[-1]
+    if re.sub(_NEUTRAL, "", ending).strip():
         return None
     return "min" if lower else "max"
 
