@@ -13,7 +13,6 @@ from jaxckpt.cli.tables import fitted
 from jaxckpt.cli.terminal import BAD_INPUT, FOUND, Report, UsageError, note, to_json
 from jaxckpt.cli.usage import make_parser
 from jaxckpt.errors import CheckpointError, CorruptError
-from jaxckpt.redaction import redact_text
 from jaxckpt.text import printable
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # As the shell reports those signals.
@@ -46,6 +45,8 @@ def _run(args: argparse.Namespace) -> Report:
     try:
         report: Report = command.run(args)
     except (CheckpointError, UsageError, OSError, MemoryError) as error:
+        from jaxckpt.redaction import redact_text  # Here, so that `--help` starts sooner.
+
         message = redact_text(str(error)) or type(error).__name__
         note(f"jaxckpt {args.command}: {message}")
         return Report(

@@ -8,12 +8,13 @@ from typing import NamedTuple, NoReturn
 import jaxckpt
 from jaxckpt.cli import arguments
 from jaxckpt.cli.terminal import UsageError
-from jaxckpt.redaction import redact_text
 from jaxckpt.text import parse_size, printable
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        from jaxckpt.redaction import redact_text  # Here, so that `--help` starts sooner.
+
         message = redact_text(message)  # It may quote the arguments.
         try:
             super().error(printable(message))
