@@ -5,13 +5,19 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Collection
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 Path: TypeAlias = tuple[Any, ...]
+Answer = TypeVar("Answer")
+
+
+def _once_for_each_class(question: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
+    """A save asks these questions of every node."""
+    return functools.lru_cache(maxsize=1024)(question)
 
 
 def _named(name: str) -> Any:
@@ -20,13 +26,13 @@ def _named(name: str) -> Any:
     return nnx and vars(nnx).get(name)
 
 
-@functools.lru_cache(maxsize=1024)
+@_once_for_each_class
 def is_graph_class(kind: type) -> bool:
     base = _named("Pytree") or _named("Object")
     return bool(base and issubclass(kind, base))
 
 
-@functools.lru_cache(maxsize=1024)
+@_once_for_each_class
 def lists_its_data(kind: Any) -> bool:
     """Whether it is an NNX class for which `data_attributes` works. Earlier Flax has none."""
     return (
@@ -70,7 +76,7 @@ def is_variable(value: Any) -> bool:
     return bool(variable and isinstance(value, variable)) or _is_variable_state(value)
 
 
-@functools.lru_cache(maxsize=1024)
+@_once_for_each_class
 def is_variable_class(kind: type) -> bool:
     variable = _named("Variable")
     return bool(variable and issubclass(kind, variable))
@@ -91,7 +97,7 @@ def raw_value(variable: Any) -> Any:
     return _raw_value_getter(type(variable))(variable)
 
 
-@functools.lru_cache(maxsize=1024)
+@_once_for_each_class
 def _raw_value_getter(kind: Any) -> Any:
     if hasattr(kind, "get_raw_value"):
         return kind.get_raw_value
@@ -107,7 +113,7 @@ def is_transient(variable: Any) -> bool:
     return _is_transient_class(variable_class(variable))
 
 
-@functools.lru_cache(maxsize=1024)
+@_once_for_each_class
 def _is_transient_class(kind: type) -> bool:
     return issubclass(kind, (_named("Cache"), _named("Intermediate")))
 

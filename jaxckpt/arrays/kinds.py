@@ -25,9 +25,14 @@ def is_array_class(kind: Any) -> bool:
     return _kind_of_class(kind) is not None
 
 
+def is_concrete_jax(value: Any) -> bool:
+    """Whether it is a JAX array that has values, and is no `Ref`."""
+    kind: Any = type(value)
+    return _is_concrete_jax_class(kind)
+
+
 @functools.lru_cache(maxsize=256)
-def is_concrete_jax_class(kind: Any) -> bool:
-    """Whether it is the class of JAX arrays that have values, and are no `Ref`s."""
+def _is_concrete_jax_class(kind: type) -> bool:
     is_abstract = issubclass(kind, jax.ShapeDtypeStruct | jax.core.Tracer)
     return _kind_of_class(kind) == "jax" and not is_abstract and kind is not jax_versions.REF_CLASS
 

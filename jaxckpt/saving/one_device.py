@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxckpt.arrays.boxes import Box, whole
-from jaxckpt.arrays.kinds import is_concrete_jax_class
+from jaxckpt.arrays.kinds import is_concrete_jax
 from jaxckpt.arrays.placement import Placement, on_host
 from jaxckpt.arrays.spec import SpecMembers
 from jaxckpt.devices import shardings
@@ -28,7 +28,7 @@ class _Form(NamedTuple):
 
 def on_one_device(value: Any) -> tuple[DeviceArray, Placement] | None:
     """Returns None for any other value, and for an array that cannot be saved as it is."""
-    if not is_concrete_jax_class(type(value)) or value.is_deleted():
+    if not is_concrete_jax(value) or value.is_deleted():
         return None
     dtype = value.dtype
     if not isinstance(dtype, np.dtype):  # Typed keys.

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import jax
 
 from jaxckpt import flax_versions
-from jaxckpt.arrays.kinds import is_concrete_jax_class
+from jaxckpt.arrays.kinds import is_concrete_jax
 from jaxckpt.tree.key_paths import one_level
 from jaxckpt.tree.libraries import derives_from
 
@@ -34,7 +34,8 @@ def ordinary_state(owner: Any) -> dict[Any, Any] | None:
 
 
 def _state_of(node: Any, seen: set[int]) -> dict[Any, Any]:
-    items = _items_function(type(node))
+    kind: Any = type(node)
+    items = _items_function(kind)
     if items is None:
         raise _NotOrdinary
     if items is flax_versions.data_attributes:
@@ -45,10 +46,10 @@ def _state_of(node: Any, seen: set[int]) -> dict[Any, Any]:
             raise _NotOrdinary
         if flax_versions.is_variable_class(type(child)):
             _note_once(child, seen)
-            if not is_concrete_jax_class(type(flax_versions.raw_value(child))):
+            if not is_concrete_jax(flax_versions.raw_value(child)):
                 raise _NotOrdinary
             state[key] = child
-        elif is_concrete_jax_class(type(child)):
+        elif is_concrete_jax(child):
             state[key] = child
         elif child is not None:
             inner = _state_of(child, seen)
