@@ -75,14 +75,17 @@ def register(
         TypeError: `cls` is no class, or a plain container, scalar or array; or a function is none.
 
     Example:
-        >>> import collections, jaxckpt
-        >>> def refill(recent, items):
-        ...     recent.clear()
-        ...     recent.extend(items)
-        >>> jaxckpt.register(collections.deque, list, refill)
-        >>> jaxckpt.save("losses", collections.deque([0.5, 0.25], maxlen=9))
-        >>> jaxckpt.load("losses", collections.deque(maxlen=9))
-        deque([0.5, 0.25], maxlen=9)
+        >>> import jaxckpt
+        >>> class Reader:
+        ...     row = 0
+        ...     def seek(self, row):
+        ...         self.row = row
+        >>> jaxckpt.register(Reader, lambda reader: reader.row, Reader.seek)
+        >>> reader = Reader()
+        >>> reader.seek(40)
+        >>> jaxckpt.save("reading", reader)
+        >>> jaxckpt.load("reading", Reader()).row
+        40
     """
     if not (isinstance(cls, type) and callable(get_state) and callable(set_state)):
         raise TypeError(
