@@ -198,8 +198,8 @@ class Saves:
     def note_fresh_state(self, state: Any) -> None:
         """Learns how a new run starts."""
         self.lineage.start_if_unset(state)
-        if self._cluster.index == 0:
-            self._saver.finite_before.start_from(state)
+        # Only host 0 uses the result, but it can compile a program, and all hosts compile alike.
+        self._saver.finite_before.start_from(state)
 
     def note_first_call(self, step: Any, state: Any, metrics: Any) -> None:
         """Learns how the loop starts, and refuses a misspelt metric before there is work to lose.
