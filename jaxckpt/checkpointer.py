@@ -30,6 +30,7 @@ from jaxckpt.saving.labels import plain_step
 from jaxckpt.saving.staging import Staging
 from jaxckpt.storage import Location, Path, StorageName, locate
 from jaxckpt.text import size_text
+from jaxckpt.tree.flatten import Flat
 from jaxckpt.tree.patterns import Replicated, root_of
 from jaxckpt.tree.per_host import OnResize, check_on_resize
 
@@ -265,6 +266,7 @@ class Checkpointer:
         state = fresh.state() if fresh else like
         self._saves.note_fresh_state(state)
         options = dataclasses.replace(self._options, **load_options)
+        self._saves.lineage.note_shardings(Flat(state, root_of(options.only)))
         if options.strict:  # Otherwise the template may hold more than is ever saved.
             states = [state] if like is state or like is fresh else [like, state]
             with self._controller.call():
@@ -310,6 +312,7 @@ class Checkpointer:
             {'epoch': 0}
         """
         remedies = Remedies(
+            # The runner's evaluator passes a `FreshState`, to hold its state only once.
             init=like if isinstance(like, FreshState) else None,
             lineage=self._saves.lineage,
             needs_shardings=self._cluster.count > 1,

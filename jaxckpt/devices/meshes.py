@@ -11,8 +11,9 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxckpt import jax_versions
 from jaxckpt.arrays import boxes
 from jaxckpt.devices import shardings
+from jaxckpt.devices.targets import StandIn
 from jaxckpt.tree.provenance import Provenance
-from jaxckpt.tree.saved_shardings import SavedMesh, SavedSharding
+from jaxckpt.tree.saved_shardings import FirstShardings, SavedMesh, SavedSharding
 
 
 def shardings_of(arrays: Iterable[tuple[str, Any]]) -> Provenance:
@@ -29,6 +30,38 @@ def shardings_of(arrays: Iterable[tuple[str, Any]]) -> Provenance:
             found[name] = _record_of(_with_a_mesh(sharding, array.shape))
     # Counting the devices would start a back end in a program that has only NumPy arrays.
     return Provenance(shardings=found, device_count=jax.device_count() if has_arrays else 0)
+
+
+def first_shardings_of(leaves: Iterable[tuple[str, Any]]) -> FirstShardings:
+    """Records the shardings of a template's named leaves, where they name real devices."""
+    found: FirstShardings = {}
+    for name, leaf in leaves:
+        if not isinstance(leaf, jax.ShapeDtypeStruct | jax.Array):
+            continue
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            is_uncommitted = isinstance(leaf, StandIn) and leaf.sharding is None
+        elif isinstance(leaf, jax.core.Tracer):
+            continue
+        else:
+            is_uncommitted = not leaf.committed
+        sharding = leaf.sharding
+        if is_uncommitted:
+            found[name] = None
+        elif isinstance(sharding, jax.NamedSharding):
+            if isinstance(sharding.mesh, Mesh):
+                found[name] = _record_of(sharding)
+        elif isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices == 1:
+            found[name] = _record_of(sharding)
+    return found
+
+
+def pmap_axis_of(arrays: Iterable[Any]) -> str:
+    """Returns the name of the device axis of the first of these arrays that has one, or ""."""
+    for array in arrays:
+        axes = getattr(getattr(getattr(array, "sharding", None), "mesh", None), "axis_names", ())
+        if len(axes) == 1 and isinstance(axes[0], str):
+            return axes[0]
+    return ""
 
 
 @functools.lru_cache(maxsize=1024)

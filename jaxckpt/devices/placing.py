@@ -53,6 +53,11 @@ class Assembly:
             return sum(stop - start for (start, stop), *_ in held)
         return len(held) // max(1, len(set(held)))
 
+    @property
+    def is_copied(self) -> bool:
+        """Whether a program makes the result from another array of its size on the devices."""
+        return self._detour is not None
+
     def discard(self) -> None:
         self.result, self._held = None, {}
 
@@ -171,6 +176,10 @@ class AssemblyInParts(Assembly):
                     shards = [programs.from_carrier(each, self.target.dtype) for each in shards]
                 self.result = _joined(shards, self.shape, self._sharding)
         return sent
+
+    @property
+    def is_copied(self) -> bool:
+        return super().is_copied or programs.carrier_of(self.target.dtype) != self.target.dtype
 
     def _blank(self, device: Any, at: Box) -> jax.Array:
         """The device's shard so far, which is no longer held here."""

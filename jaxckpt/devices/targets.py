@@ -56,7 +56,13 @@ def lacks_sharding(template: Any) -> bool:
         return sharding is None
     # Under an active mesh, `jax.eval_shape` gives every leaf an empty partition of its Auto axes.
     is_explicit = set(mesh.axis_types) == {AxisType.Explicit}
-    return not (any(sharding.spec) or (is_explicit and jax_versions.active_mesh()))
+    return not (jax_versions.active_mesh() and (any(sharding.spec) or is_explicit))
+
+
+def partition_of(template: Any) -> Any:
+    """Returns the partition of a leaf that `lacks_sharding` only for want of an active mesh."""
+    spec = getattr(template.sharding, "spec", ())
+    return spec if any(spec) else None
 
 
 def fits_jax(dtype: np.dtype[Any]) -> bool:
@@ -93,22 +99,15 @@ def _on_real_devices(sharding: Any) -> Any:
         return sharding if isinstance(sharding, jax.sharding.Sharding) else None
     if (mesh := jax_versions.active_mesh()) is not None:
         return jax.NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
-    if any(sharding.spec):
-        raise CannotPlace(
-            f"is sharded as {sharding.spec} on an abstract mesh, and no mesh is active. "
-            f"Restore inside `with {jax_versions.MESH_SETTER}(mesh):`"
-        )
     return None
 
 
-def pmap_sharding(shape: tuple[int, ...]) -> jax.sharding.Sharding:
+def pmap_sharding(shape: tuple[int, ...], axis: str = "") -> jax.sharding.Sharding:
     """For one array of that shape on each device."""
     own = jax_versions.own_sharding_of_pmap((jax.local_device_count(), *shape))
-    return own or _along_devices(tuple(jax.local_devices()))
+    return own or _along_devices(tuple(jax.local_devices()), axis or _PMAP_AXIS)
 
 
 @functools.lru_cache(maxsize=4)
-def _along_devices(devices: tuple[Any, ...]) -> jax.sharding.Sharding:
-    return jax.NamedSharding(
-        jax.sharding.Mesh(np.array(devices), (_PMAP_AXIS,)), PartitionSpec(_PMAP_AXIS)
-    )
+def _along_devices(devices: tuple[Any, ...], axis: str) -> jax.sharding.Sharding:
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(devices), (axis,)), PartitionSpec(axis))

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import jax
+
 from jaxckpt import flax_versions
+from jaxckpt.devices.targets import StandIn
 from jaxckpt.restoring.matching import Matcher
 from jaxckpt.text import listing
-from jaxckpt.tree.flatten import Flat
+from jaxckpt.tree.flatten import Flat, leaves_of
+from jaxckpt.tree.holders import NNX
 from jaxckpt.tree.patterns import is_within
 
 FOR_THE_RUNNER = (
@@ -56,6 +60,12 @@ def advice_for(matcher: Matcher, root: str, stored: Any, will_train: bool) -> st
         )
     if not matcher.matched and not root:
         return "No name matches. If this is another program's run, use another folder."
+    if not extra and _may_have_lost_ties(matcher):
+        return (
+            "jax.eval_shape unties the weights that NNX modules share. If these are tied, make the "
+            "template with nnx.eval_shape, or call resume(init=new_state) with none. Only if they "
+            "are new, and so were never trained, name them in skip=[...], or pass strict=False."
+        )
     if missing and extra:
         return f"If these leaves have new names, pass rename={{old: new}}. {_CARRY_OVER}"
     if missing:
@@ -70,6 +80,20 @@ def advice_for(matcher: Matcher, root: str, stored: Any, will_train: bool) -> st
             "values. Only if they are no longer wanted, name them in skip=[...]."
         )
     return "To load a part, pass only=..., or name the rest in skip=[...]."
+
+
+def _may_have_lost_ties(matcher: Matcher) -> bool:
+    """Whether an abstract NNX variable is missing, and one of its shape and dtype is not."""
+    modules = [b for flat in matcher.templates for b in flat.branches if b.level.holder is NNX]
+    forms = {
+        leaf.name: (leaf.value.shape, leaf.value.dtype)
+        for module in modules
+        for leaf in leaves_of(module)
+        if isinstance(leaf.value, jax.ShapeDtypeStruct) and not isinstance(leaf.value, StandIn)
+    }
+    missing = set(matcher.missing)
+    found = {form for name, form in forms.items() if name not in missing}
+    return any(forms.get(name) in found for name in missing)
 
 
 def _part_like_the_template(missing: list[str], extra: dict[str, Any]) -> str | None:

@@ -10,6 +10,7 @@ from jaxckpt.devices.programs import allowing_transfers
 from jaxckpt.errors import CheckpointError
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.restoring.echoes import Echoes
+from jaxckpt.restoring.fresh import InitNeeded, together_with_init
 from jaxckpt.restoring.migrating import blaming_only, fitted
 from jaxckpt.restoring.options import LoadOptions, Remedies, Restored
 from jaxckpt.restoring.own_values import OwnValues
@@ -67,13 +68,18 @@ def restore_together(
 
             def work() -> None:
                 blaming = blaming_only(location) if remedies.migrate else contextlib.nullcontext()
-                with blaming, allowing_transfers():
-                    results.append(stage())
+                try:
+                    with blaming, allowing_transfers():
+                        results.append(stage())
+                except InitNeeded:
+                    if relay:
+                        relay.serve_others()
+                    raise
                 if relay:
                     relay.serve_others()
 
-            cluster.together(topic, work)
-            return results[0]
+            together_with_init(cluster, remedies.init, topic, work)
+            return results[-1]
 
         own_values = None
         if checkpoint.scopes and (wants_own_values or remedies.is_resuming):

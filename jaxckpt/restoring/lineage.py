@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 from jaxckpt import flax_versions
 from jaxckpt.cluster import job_size
+from jaxckpt.devices import meshes
 from jaxckpt.gc_pause import collection_paused
-from jaxckpt.tree import forms, static_values
+from jaxckpt.tree import forms, saved_shardings, static_values
 from jaxckpt.tree.flatten import Flat
 from jaxckpt.tree.keys import join, key_text
 from jaxckpt.tree.named_values import class_name
 from jaxckpt.tree.patterns import is_within
 from jaxckpt.tree.per_host import PerHost
 from jaxckpt.tree.provenance import Provenance
+from jaxckpt.tree.saved_shardings import FirstShardings
 from jaxckpt.tree.statics import PLAIN_CONTAINERS, owners_in, stored_statics
 
 
@@ -35,11 +37,23 @@ class Lineage:
         self._has_template = False
         self._has_rewound = False
         self._history = Provenance()
+        self._first_shardings: FirstShardings = {}
+        self._compared: Any = None
+        """The stored form of the shardings for which `_resharded_from` was found."""
+        self._resharded_from: FirstShardings = {}
 
     def start(self, template: Any, root: str = "", applied: Iterable[str] = ()) -> None:
         """Notes the template of a job that found no checkpoint, and its rules of `applied.py`."""
         outline = None if template is None else _outline_of(template, root)
         self.note_restore(outline, Provenance(applied=set(applied)), is_resume=False)
+
+    def note_shardings(self, template: Flat, earlier: Provenance | None = None) -> None:
+        """Notes how a resumed job's template is sharded. `earlier` tells what that leaves open."""
+        inherited = earlier.shardings | earlier.resharded_from if earlier else {}
+        own = meshes.first_shardings_of((leaf.name, leaf.value) for leaf in template.leaves)
+        # A later template may be the trained state itself.
+        self._first_shardings = inherited | own | self._first_shardings
+        self._compared = None
 
     def note_rewind(self) -> None:
         """Notes that the job will go on from the next checkpoint that it restores, in any way."""
@@ -96,6 +110,11 @@ class Lineage:
         )
         saved = own | self._history
         saved.has_start = self._has_template
+        # Shardings seldom change after the first step, so most saves compare no single leaf.
+        if (stored := described.get("shardings", [])) != self._compared:
+            self._resharded_from = saved_shardings.resharded(self._first_shardings, own.shardings)
+            self._compared = stored
+        saved.resharded_from = self._resharded_from
         if saved.started_as:
             saved.classes |= _classes_within(flats, saved.started_as)
             if job_size()[1] > 1:

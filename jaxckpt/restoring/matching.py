@@ -21,7 +21,7 @@ from jaxckpt.restoring.in_place import Update, serves_as_template, shape_differe
 from jaxckpt.restoring.memory_maps import MemoryMaps, is_writable_map
 from jaxckpt.restoring.options import LoadOptions, Remedies
 from jaxckpt.restoring.pickles import Pickles
-from jaxckpt.restoring.places import Places
+from jaxckpt.restoring.places import ShardingResolver
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.recipes import Recipe, of_strings
 from jaxckpt.restoring.regrowing import Growth, needs_replacing, sharded_like, with_entries
@@ -88,7 +88,7 @@ class Matcher:
         options: LoadOptions,
         remedies: Remedies,
         provenance: Provenance,
-        places: Places,
+        places: ShardingResolver,
     ) -> None:
         root = root_of(options.only)
         self.unloaded = Unloaded(remedies.init, root)

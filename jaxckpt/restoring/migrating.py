@@ -7,9 +7,11 @@ from typing import Any
 
 from jaxckpt.arrays.facade import Lazy
 from jaxckpt.arrays.lazy import LazyArray, Request, read_all
+from jaxckpt.cluster import job_size
 from jaxckpt.errors import CorruptError, MismatchError, StepChangedError
 from jaxckpt.format.checkpoint import Checkpoint, Reworked
 from jaxckpt.restoring import applied
+from jaxckpt.restoring.fresh import InitNeeded
 from jaxckpt.restoring.host_statics import own_provenance
 from jaxckpt.restoring.options import LoadOptions, Remedies
 from jaxckpt.restoring.reading import Loads
@@ -40,7 +42,13 @@ def fitted(
     def matched(source: Checkpoint) -> Restore:
         def attempt(spent: set[str]) -> Restore:
             left = applied.without_rules(options, spent)
-            restore = Restore(source, like, left, new_loads(), remedies, rules.given)
+            try:
+                restore = Restore(source, like, left, new_loads(), remedies, rules.given)
+            except InitNeeded:
+                if remedies.init is None or job_size()[1] > 1:
+                    raise
+                remedies.init.make()  # With no other host to wait for, `migrate` runs only once.
+                restore = Restore(source, like, left, new_loads(), remedies, rules.given)
             if spent:
                 logger.info(
                     "%s was saved after these had been applied, so they are not applied again: %s.",

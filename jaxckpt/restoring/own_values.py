@@ -31,9 +31,10 @@ from jaxckpt.format.scopes import (
     replaced,
 )
 from jaxckpt.restoring import applied, resizing, targets
+from jaxckpt.restoring.fresh import together_with_init
 from jaxckpt.restoring.options import LoadOptions, Remedies
 from jaxckpt.restoring.pickles import Pickles
-from jaxckpt.restoring.places import Places
+from jaxckpt.restoring.places import ShardingResolver
 from jaxckpt.restoring.restore import restore
 from jaxckpt.text import listing, shown
 from jaxckpt.transforms.rename import renamed
@@ -85,7 +86,8 @@ class OwnValues:
         def join(misfits: list[list[int]]) -> list[int]:
             return sorted(set().union(*misfits))
 
-        self._misfits = set(cluster.together("find its own values", find_misfits, join))
+        topic = "find its own values"
+        self._misfits = set(together_with_init(cluster, remedies.init, topic, find_misfits, join))
 
     def put_in(self) -> tuple[Checkpoint, LoadOptions]:
         """Returns the checkpoint as this host is to see it, and the options to match it with."""
@@ -243,7 +245,8 @@ def _wanted(
     scopes = checkpoint.scopes
     all_places = places_after(lambda tree: renamed(tree, options.rename), tree, scopes)
     provenance = Provenance.from_plain(checkpoint.provenance, checkpoint.location)
-    shardings = Places(tree, provenance, remedies, root)
+    shardings = ShardingResolver(tree, provenance, remedies, root)
+    shardings.templates.append(flat)
     wanted = []
     for scope, places in zip(scopes, all_places, strict=True):
         names = [name_of(place.path) for place in places if is_loaded(name_of(place.path))]
@@ -257,7 +260,12 @@ def _wanted(
         has_device_axis = isinstance(node, Leaf) and not node.held and names[0] in replicated
         target = _target(first, template, has_device_axis)
         if target is not None:
-            target = shardings.for_template(names[0], first, template, target, may_call_init=True)
+            try:
+                target = shardings.for_template(
+                    names[0], first, template, target, may_call_init=True
+                )
+            except CannotPlace:  # Matching reports it.
+                target = None
         wanted.append(_Wanted(scope, first, names, template, target))
     return wanted
 

@@ -21,7 +21,7 @@ from jaxckpt.restoring.host_statics import own_provenance
 from jaxckpt.restoring.lineage import Outline
 from jaxckpt.restoring.matching import Matcher
 from jaxckpt.restoring.options import LoadOptions, Remedies, Restored
-from jaxckpt.restoring.places import Places
+from jaxckpt.restoring.places import ShardingResolver
 from jaxckpt.restoring.reading import Loads
 from jaxckpt.restoring.recipes import build
 from jaxckpt.text import listing, shown
@@ -106,7 +106,7 @@ class Restore:
             self._provenance = provenance | Provenance(applied=set(applied))
             if remedies.lineage:
                 provenance = remedies.lineage.with_own_changes(provenance)
-            places = Places(self._tree, provenance, remedies, root)
+            places = ShardingResolver(self._tree, provenance, remedies, root)
             self._matcher = Matcher(checkpoint, loads, options, remedies, provenance, places)
             self._recipe = self._match(like, root)
         line = "differed between the hosts, whose number has changed, so it needs an on_resize"
@@ -114,6 +114,8 @@ class Restore:
         self._matcher.differences += [(name, line) for name in unresolved if name not in skip]
         self._check_skip()
         self._check(has_template=like is not None, root=root)
+        if self._matcher.unloaded.needs_init:
+            places.follow_init()
         self._check_places()
 
     @property
@@ -149,6 +151,8 @@ class Restore:
             self._remedies.lineage.note_restore(
                 template, self._provenance, is_resume=self._remedies.applies_once
             )
+            if self._remedies.is_resuming and matcher.templates:
+                self._remedies.lineage.note_shardings(matcher.templates[0], self._provenance)
         self._warn()
         checkpoint = self._checkpoint
         return Restored(

@@ -19,11 +19,16 @@ class Unloaded:
     def add(self, node: Node) -> None:
         self._sources[node] = node
 
+    @property
+    def needs_init(self) -> bool:
+        """Whether `init` will have to run beside the caller's template."""
+        return bool(self._sources and self._fresh and not self._fresh.is_the_template)
+
     def take_from_init(self) -> None:
         """Is called before anything is read, so that the rest of its state is gone by then."""
         if self._fresh is None:
             return
-        if self._sources and not self._fresh.is_the_template:
+        if self.needs_init:
             self._find_sources(self._fresh)
         self._fresh.let_go(self._leaves())
 

@@ -232,6 +232,9 @@ class _Walk:
             if each.array.kind == "jax"
             and not (each.has_device_axis or isinstance(each.value, LazyArray))
         )
+        if self.replicated:
+            with_axis = (each.value for each in self._arrays if each.has_device_axis)
+            placed.pmap_axis = meshes.pmap_axis_of(with_axis)
         object_arrays = []
         for number, value in enumerate(in_objects):
             object_arrays.append(self._array(f"__objects__/{number}", value))

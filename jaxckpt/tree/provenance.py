@@ -8,9 +8,10 @@ from typing import Any, Self
 from jaxckpt.errors import CorruptError
 from jaxckpt.tree import saved_shardings
 from jaxckpt.tree.keys import longest_prefix, moved
-from jaxckpt.tree.saved_shardings import SavedSharding
+from jaxckpt.tree.saved_shardings import FirstShardings, SavedSharding
 
 _BY_NAME = {"statics": dict, "classes": list, "orders": list, "started_as": dict}
+_SHARDINGS = ("shardings", "resharded_from")
 
 
 @dataclasses.dataclass
@@ -35,6 +36,10 @@ class Provenance:
     """Of the JAX arrays that were committed to their devices."""
     device_count: int = 0
     """Of the job that saved. If it is 0, `shardings` may be incomplete."""
+    resharded_from: FirstShardings = dataclasses.field(default_factory=dict)
+    """The first sharding of each array whose sharding training has changed."""
+    pmap_axis: str = ""
+    """The name of the device axis that was taken off the replicated arrays, if it had one."""
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any], where: object = "The checkpoint") -> Self:
@@ -62,6 +67,11 @@ class Provenance:
         try:
             members["shardings"] = saved_shardings.from_plain(plain.get("shardings", []))
             members["device_count"] = operator.index(plain.get("device_count", 0))
+            uncommitted, axis = plain.get("first_uncommitted", []), plain.get("pmap_axis", "")
+            if not (_holds_only(uncommitted, list, str) and type(axis) is str):
+                raise TypeError("a name is no text")
+            first = saved_shardings.from_plain(plain.get("first_shardings", []))
+            members |= {"resharded_from": dict.fromkeys(uncommitted) | first, "pmap_axis": axis}
         except (ValueError, TypeError, LookupError) as error:
             raise CorruptError(
                 f"{where} has no valid manifest: its shardings are malformed."
@@ -79,9 +89,11 @@ class Provenance:
     def beyond(self, first: "Provenance") -> "Provenance":
         """Returns what must be added to another host's to get this one."""
         members: dict[str, Any] = {}
-        for member in (*_BY_NAME, "shardings"):
+        for member in (*_BY_NAME, *_SHARDINGS):
             own, others = getattr(self, member), getattr(first, member)
-            members[member] = {name: each for name, each in own.items() if others.get(name) != each}
+            members[member] = {
+                name: each for name, each in own.items() if others.get(name, ...) != each
+            }
         for name, origin in first.started_as.items():
             if "order" in origin and name not in self.started_as:  # Its keys are as they began.
                 members["started_as"][name] = origin | {"order": origin.get("keys", [])}
@@ -93,12 +105,17 @@ class Provenance:
         members["has_start"] = self.has_start and bool(self.statics)
         members["shardings"] = saved_shardings.to_plain(self.shardings)
         members["device_count"] = self.device_count
+        committed = {name: each for name, each in self.resharded_from.items() if each}
+        members["first_shardings"] = saved_shardings.to_plain(committed)
+        members["first_uncommitted"] = sorted(self.resharded_from.keys() - committed.keys())
+        members["pmap_axis"] = self.pmap_axis
         return {name: member for name, member in members.items() if member}
 
     def __or__(self, other: "Provenance") -> "Provenance":
-        names = (field.name for field in dataclasses.fields(self))
+        names = (field.name for field in dataclasses.fields(self) if field.name != "pmap_axis")
         joined = Provenance(**{name: getattr(self, name) | getattr(other, name) for name in names})
         joined.device_count = other.device_count or self.device_count
+        joined.pmap_axis = other.pmap_axis or self.pmap_axis
         return joined
 
     def moved(self, prefixes: Mapping[str, str]) -> "Provenance":
@@ -108,7 +125,7 @@ class Provenance:
             return longest_prefix(name, prefixes) is not None
 
         members: dict[str, Any] = {}
-        for member in (*_BY_NAME, "shardings"):
+        for member in (*_BY_NAME, *_SHARDINGS):
             by_name = getattr(self, member)
             # What has moved goes last, and so replaces what was in its place.
             names = sorted(filter(is_kept, by_name), key=lambda n: moved(n, prefixes) != n)

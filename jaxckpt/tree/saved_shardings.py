@@ -1,8 +1,8 @@
 """How each array lay on the devices when it was saved. docs/format.md specifies the records."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 
 class SavedMesh(NamedTuple):
@@ -37,6 +37,47 @@ class SavedSharding(NamedTuple):
         """Whether a device held less than the whole array."""
         sizes = dict(zip(self.mesh.axes, self.mesh.sizes, strict=True))
         return any(sizes[axis] > 1 for axes in self.partition for axis in axes)
+
+    def is_equivalent(self, other: "SavedSharding | None") -> bool:
+        """Whether only the spelling differs. `jit` gives `P("a")` back for `P("a", None)`."""
+        if other is None or (self.mesh, self.memory) != (other.mesh, other.memory):
+            return False
+        return self._splits() == other._splits()
+
+    def _splits(self) -> set[tuple[int, tuple[str, ...]]]:
+        sizes = dict(zip(self.mesh.axes, self.mesh.sizes, strict=True))
+        splits = (tuple(axis for axis in axes if sizes[axis] > 1) for axes in self.partition)
+        return {(position, axes) for position, axes in enumerate(splits) if axes}
+
+
+FirstShardings: TypeAlias = dict[str, SavedSharding | None]
+"""By name, the shardings with which a run began. None is for an array that was not committed."""
+
+
+def resharded(first: FirstShardings, now: Mapping[str, SavedSharding]) -> FirstShardings:
+    """Returns the first shardings of the arrays that now have other ones."""
+    is_same = equivalence()
+    return {
+        name: first[name]
+        for name, sharding in now.items()
+        if name in first
+        and not is_same(sharding, first[name])
+        # An array that was only committed to one device has not moved.
+        and (first[name] or sharding.mesh.axes or sharding.memory)
+    }
+
+
+def equivalence() -> Callable[[SavedSharding | None, SavedSharding | None], bool]:
+    """Returns a comparison for records that outlive it, which compares each pair only once."""
+    known: dict[tuple[int, int], bool] = {}
+
+    def is_same(one: SavedSharding | None, other: SavedSharding | None) -> bool:
+        key = id(one), id(other)
+        if key not in known:
+            known[key] = other is None if one is None else one.is_equivalent(other)
+        return known[key]
+
+    return is_same
 
 
 def to_plain(shardings: Mapping[str, SavedSharding]) -> list[dict[str, Any]]:

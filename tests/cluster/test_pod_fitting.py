@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxckpt import Checkpointer, PerHost, UnsupportedError
+from jaxckpt import Checkpointer, CheckpointError, MismatchError, PerHost, UnsupportedError
 from jaxckpt.devices import meshes
+from jaxckpt.restoring import coordinated, own_values
 from jaxckpt.tree.provenance import Provenance
 from tests.cluster.pod import run_pod
 from tests.cluster.test_pod_state import assert_holds, shard
@@ -52,6 +53,26 @@ def on_resuming_hosts(host, folder):
                 check(checkpointer.resume(like | {"own": init()["own"]}, init=init)[0])
                 with pytest.raises(UnsupportedError, match=r"one device: .*sharded"):
                     checkpointer.restore(like)
+                # `init` may be a collective, so no host enters it once another has failed.
+                unused = mock.Mock()
+                failing = mock.patch.object(own_values, "_wanted", side_effect=MismatchError("Own"))
+                refusal = pytest.raises(CheckpointError, match="Own")
+                with failing if host else contextlib.nullcontext(), refusal:
+                    checkpointer.resume(like, init=unused)
+                unused.assert_not_called()
+
+    # Without values that differ between hosts, it is matching that finds `init` to be needed.
+    with Checkpointer(Path(folder, "alike")) as checkpointer:
+        with as_in_format_2:
+            checkpointer.save(1, {"sharded": arrays(1)["sharded"]})
+        like, made = {"sharded": like["sharded"]}, mock.Mock(side_effect=arrays)
+        failing = mock.patch.object(coordinated, "fitted", side_effect=MismatchError("Own"))
+        with failing if host else contextlib.nullcontext(), pytest.raises(CheckpointError):
+            checkpointer.resume(like, init=made)
+        made.assert_not_called()
+        state = checkpointer.resume(like, init=made)[0]
+        assert state["sharded"].sharding == arrays()["sharded"].sharding
+        made.assert_called_once()
 
 
 def test_a_pod_resumes_with_the_shardings_of_its_first_start(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxckpt
 from jaxckpt import Checkpointer
@@ -205,8 +205,15 @@ def test_init_alone_empties_and_fills_nnx_modules_in_place(tmp_path):
     heads = ["model/head"]
     if hasattr(with_optimizer(trained)["optimizer"], "model"):  # Before Flax 0.11.
         heads.append("optimizer/model/head")
+
+    def init():
+        nonlocal model, kernel
+        model = Net(0)
+        kernel = weakref.ref(array_of(model.body.kernel))
+        return with_optimizer(model)
+
     with before_reading(lambda: alive.append(kernel() is not None)):
-        state = resumed(tmp_path, init=lambda: with_optimizer(model), skip=heads)
+        state = resumed(tmp_path, init=init, skip=heads)
     assert alive == [False]
     assert state["model"] is model
     assert model.tied is model.body
@@ -275,3 +282,98 @@ def test_transfers_in_flight_are_bounded_and_blank_shards_stay_on_their_device(t
     assert limit // 2 < max(sizes) <= limit
     assert_same(loaded, state)
     assert_placed_alike(loaded, state)
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_a_sharding_that_training_changed_comes_back_unless_init_has_changed(tmp_path, is_live):
+    def init(mesh=None, bias=()):
+        values = np.ones((4, 4), "f4")
+        return {
+            "bias": on(values, *bias, mesh=mesh),
+            "count": jnp.asarray(0),
+            "w": on(values, "a", None, mesh=mesh),
+        }
+
+    def resume(checkpointer, init):
+        return (checkpointer.resume(init()) if is_live else checkpointer.resume(init=init))[0]
+
+    trained = init(bias=["b"]) | {"count": on(jnp.asarray(0))}
+    trained["w"] = on(trained["w"], "a")
+    with Checkpointer(tmp_path) as checkpointer:
+        resume(checkpointer, init)
+        checkpointer.save(1, trained)
+    with Checkpointer(tmp_path) as checkpointer:  # A job that does not see `init` hands it on.
+        checkpointer.save(2, checkpointer.resume(abstract(trained))[0])
+    for step in 3, 4:
+        with Checkpointer(tmp_path) as checkpointer:
+            state = resume(checkpointer, init)
+            checkpointer.save(step, state)
+        assert_placed_alike(state, trained | ({"count": jnp.asarray(0)} if is_live else {}))
+        assert state["w"].sharding.spec == PartitionSpec("a", None)
+    for changed in (lambda: init(mesh_of((1, 4))), lambda: init(bias=["a"])):
+        with Checkpointer(tmp_path) as checkpointer:
+            assert_placed_alike(resume(checkpointer, changed), changed())
+    assert_placed_alike(jaxckpt.load(tmp_path, init()), init())
+
+
+def test_where_init_runs_anyway_the_whole_state_is_on_its_mesh(tmp_path):
+    def init(mesh=None):
+        return {name: on(np.ones(4, "f4"), "b", mesh=mesh) for name in ("body", "head")}
+
+    saved(tmp_path, init())
+    changed = mock.Mock(side_effect=lambda: init(mesh_of((1, 4))))
+    state = resumed(tmp_path, abstract(init()), init=changed, skip="head")
+    assert {leaf.sharding.mesh for leaf in state.values()} == {mesh_of((1, 4))}
+    assert changed.call_count == 1
+
+
+def test_an_explicit_mesh_need_not_be_active(tmp_path):
+    mesh = Mesh(mesh_of().devices, ("a", "b"), axis_types=(AxisType.Explicit,) * 2)
+    state = {"w": on(np.ones((4, 4), "f4"), "a", mesh=mesh)}
+    saved(tmp_path, state)
+    sharding = NamedSharding(mesh.abstract_mesh, PartitionSpec("a"))
+    like = {"w": jax.ShapeDtypeStruct((4, 4), "f4", sharding=sharding)}
+    assert resumed(tmp_path, like)["w"].sharding == state["w"].sharding
+
+
+def test_an_abstract_template_gets_the_axis_name_of_pmap(tmp_path):
+    state = {"w": jax.pmap(lambda x: x, "i")(np.ones((4, 2), "f4"))}
+    saved(tmp_path, state, replicated=True)
+    assert resumed(tmp_path, abstract(state), replicated=True)["w"].sharding == state["w"].sharding
+
+
+def test_a_failed_resume_leaves_a_shared_module_its_weights(tmp_path):
+    teacher = Net(0)
+    saved(tmp_path, {"teacher": Net(1)})
+    flip_bit(array_file(max(tmp_path.glob("step_*"))))
+    with pytest.raises(jaxckpt.CorruptError):
+        resumed(tmp_path, init=lambda: {"teacher": teacher})
+    assert_same(array_of(teacher.body.kernel), array_of(Net(0).body.kernel))
+
+
+def test_weights_that_an_abstract_template_has_untied_are_not_to_be_skipped(tmp_path):
+    def twins():
+        model = Net(0)
+        model.head = nnx.Linear(3, 5, rngs=nnx.Rngs(0))
+        return model
+
+    tied = twins()
+    tied.head.kernel = tied.body.kernel
+    saved(tmp_path, tied)
+    with pytest.raises(jaxckpt.MismatchError, match=r"with nnx\.eval_shape"):
+        resumed(tmp_path, nnx.eval_shape(twins))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "in_flight", "needed"),
+    [("int4", 1 << 20, 32), ("float32", 32 << 10, 256 + 32), ("bfloat16", 32 << 10, 2 * 128 + 32)],
+)
+def test_the_room_counts_packed_values_copies_and_parts(tmp_path, dtype, in_flight, needed):
+    state = {"w": jnp.asarray(np.ones((256, 256), jnp.dtype(dtype)))}
+    jaxckpt.save(tmp_path, state)
+    with as_accelerators("tpu", most_in_flight=in_flight):
+        with mock.patch.object(device_room, "free_memory", lambda device: needed << 10):
+            assert_same(jaxckpt.load(tmp_path, state), state)
+        too_little = mock.patch.object(device_room, "free_memory", lambda _: (needed << 10) - 1)
+        with too_little, pytest.raises(jaxckpt.UnsupportedError, match="The restore needs"):
+            jaxckpt.load(tmp_path, state)
