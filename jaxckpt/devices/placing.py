@@ -1,7 +1,7 @@
 """From the host to the devices: builds one array from the boxes that are read for it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -35,6 +35,10 @@ class Assembly:
         sharding = target.sharding
         wanted = _wanted(sharding, array.shape, target.copies, detour) if sharding else (None,)
         self.requests: Sequence[Request] = [Request(array, box) for box in wanted]
+
+    def slices(self, box: Box | None, values: Array) -> Iterator[tuple[Box | None, Array]]:
+        """Divides the values of a request into what one call of `add` should send."""
+        yield box, values
 
     def add(self, box: Box | None, values: Array) -> Any:
         """Returns the transfers that this started, which hold host memory until they end."""
@@ -131,7 +135,7 @@ class Assembly:
 class AssemblyInParts(Assembly):
     """For an array that is too large to hold on the host. It is put together on the devices."""
 
-    __slots__ = ("_left",)
+    __slots__ = ("_items_left", "_part_items")
 
     def __init__(
         self,
@@ -143,7 +147,14 @@ class AssemblyInParts(Assembly):
     ) -> None:
         super().__init__(array, target, detour, put)
         self.requests = [part for request in self.requests for part in in_parts(request, size)]
-        self._left = len(self.requests)
+        self._part_items = max(1, size // array.dtype.itemsize)
+        self._items_left = sum(boxes.volume(box or whole(array.shape)) for _, box in self.requests)
+
+    def slices(self, box: Box | None, values: Array) -> Iterator[tuple[Box | None, Array]]:
+        """An array that cannot be read in parts, such as a Zarr array, is divided only here."""
+        box = box or whole(self._array.shape)
+        for part in boxes.split(box, self._part_items):
+            yield part, values[box_index(part, box)]
 
     def add(self, box: Box | None, values: Array) -> Any:
         box, sent = box or whole(self._array.shape), []
@@ -168,8 +179,8 @@ class AssemblyInParts(Assembly):
                     else:
                         so_far = self._blank(device, at)
                         self._held[device] = programs.pasted(so_far, sent[-1], starts)
-            self._left -= 1
-            if not self._left:
+            self._items_left -= values.size
+            if not self._items_left:
                 shards = [self._blank(device, at) for device, at in devices.items()]
                 # Shard by shard: other hosts may not be taking this way, so no program spans them.
                 if not self._detour and values.dtype != self.target.dtype:
