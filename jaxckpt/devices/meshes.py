@@ -58,7 +58,8 @@ def first_shardings_of(leaves: Iterable[tuple[str, Any]]) -> FirstShardings:
 def pmap_axis_of(arrays: Iterable[Any]) -> str:
     """Returns the name of the device axis of the first of these arrays that has one, or ""."""
     for array in arrays:
-        axes = getattr(getattr(getattr(array, "sharding", None), "mesh", None), "axis_names", ())
+        mesh = getattr(getattr(array, "sharding", None), "mesh", None)
+        axes: Sequence[Any] = getattr(mesh, "axis_names", ())
         if len(axes) == 1 and isinstance(axes[0], str):
             return axes[0]
     return ""
