@@ -142,8 +142,10 @@ def test_an_abstract_nnx_model_is_sharded_on_the_active_mesh(tmp_path):
         assert (
             jaxckpt.load(tmp_path, unplaced)["kernel"][...].sharding == model.kernel[...].sharding
         )
-    with pytest.raises(jaxckpt.UnsupportedError, match=r"with jax.*_mesh"):
-        jaxckpt.load(tmp_path, unplaced)
+    on_the_saved_mesh = jaxckpt.load(tmp_path, unplaced)
+    assert jax.tree.leaves(on_the_saved_mesh["kernel"])[0].sharding == NamedSharding(
+        mesh_of(), PartitionSpec(None, "b")
+    )
 
 
 def test_a_leaf_stays_on_its_device_or_uncommitted(tmp_path):
