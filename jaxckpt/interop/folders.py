@@ -51,6 +51,9 @@ def find_any(folder: Location, *, with_copies: bool = True) -> list[Location]:
     One that gives way and has no step counts only `with_copies`, and where there are no others.
     """
     entries = folder.entries()
+    layout = layout_of(folder, entries)
+    if layout is not None and layout.kind == "zarr":
+        return []  # It is itself one checkpoint, whose parts can look like Orbax's.
     found = [each for each in _checkpoints(folder, entries) if each.finished]
     indexes = indexes_in_force(folder, {entry.name for entry in entries})
     sure = [each.location for each in found if not each.gives_way or each.step is not None]

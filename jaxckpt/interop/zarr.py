@@ -1,7 +1,8 @@
 """Zarr arrays, as Orbax and JAX's `array_serialization` write them.
 
 TensorStore does the decoding, but only ever of bytes that we fetch and hand it in memory. So every
-storage works, nothing outside the checkpoint is opened, and a missing chunk never reads as zeros.
+storage works, and nothing outside the checkpoint is opened. A missing chunk is damage if the writer
+stores every chunk; otherwise it reads as the fill value.
 """
 
 import dataclasses

@@ -170,7 +170,8 @@ def refuse_other_tools_run(run: Location) -> None:
         with itself:
             others, step = [itself.location], itself.step or 0
     if others:
-        is_taken = bool(listing.step_location(run, step).entries())
+        # Steps inside a checkpoint would be hidden by it: `load` would still read the old values.
+        is_taken = others[-1] == run or bool(listing.step_location(run, step).entries())
         folder = run.parent / f"{run.name}-jaxckpt" if is_taken else run
         where = f" in {folder}" if is_taken else ""
         target = listing.step_location(folder, step)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shlex
 import shutil
 from typing import Any, NamedTuple
 
@@ -68,6 +69,16 @@ def test_a_run_is_read_converted_and_never_taken_for_a_new_one(tmp_path, write):
             with pytest.raises(jaxckpt.ConflictError, match=rf"convert \S+{newest.name} \S+020 "):
                 call()
     assert contents(run) == before
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_resume_in_one_checkpoint_gives_a_command_that_works(tmp_path, write):
+    folder = write(tmp_path / "run", 3)
+    with pytest.raises(jaxckpt.ConflictError) as raised:
+        jaxckpt.Checkpointer(folder).resume(state_at(0))
+    cli(*shlex.split(str(raised.value).partition("run: jaxckpt ")[2]))
+    resumed = jaxckpt.Checkpointer(f"{folder}-jaxckpt").resume(state_at(0))
+    assert_same(tuple(resumed), (state_at(3), 3))
 
 
 @pytest.mark.parametrize("write", MARKING)
