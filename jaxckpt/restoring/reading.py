@@ -10,7 +10,7 @@ import jax
 from jaxckpt.arrays import operations
 from jaxckpt.arrays.lazy import Arrivals, LazyArray, Request, read
 from jaxckpt.arrays.streaming import request_batches
-from jaxckpt.buffers import MIB
+from jaxckpt.buffers import MIB, Array
 from jaxckpt.devices.exchange import detour_for
 from jaxckpt.devices.in_flight import InFlight
 from jaxckpt.devices.internals import UncommittedPut
@@ -111,8 +111,7 @@ class Loads:
             with self._arrivals(wave) as arriving:
                 for number, values in arriving:
                     assembly, request = wave[number]
-                    self._in_flight.make_room()
-                    self._in_flight.add(assembly.add(request.box, values))
+                    self._send(assembly, request, values)
             if self._memory is not None:
                 self._in_flight.end_wave()
 
@@ -133,6 +132,11 @@ class Loads:
             sorted(self._all, key=operator.itemgetter(0)) if self._collective else self._all
         ):
             assembly.finish()
+
+    def _send(self, assembly: Assembly, request: Request, values: Array) -> None:
+        for box, part in assembly.slices(request.box, values):
+            self._in_flight.make_room()
+            self._in_flight.add(assembly.add(box, part))
 
     def _arrivals(self, wanted: Sequence[tuple[Assembly, Request]]) -> contextlib.closing[Arrivals]:
         requests, memory = [request for _, request in wanted], self._memory and self._memory // 2
