@@ -21,7 +21,7 @@ from jaxckpt import jax_versions
 from jaxckpt.devices.programs import apart_from_the_callers
 
 Kernel: TypeAlias = Callable[[Sequence[jax.Array], jax.Array, Sequence[Any]], Any]
-"""What one device runs. For each slot it gets a shard, a row of numbers and a setting. A row
+"""What one device runs. For each slot it gets a shard, a row of a table and a setting. A row
 starts with 1 if the slot's result is wanted, and goes on with the task's arguments."""
 
 _REMEMBERED_PROGRAMS = 256
@@ -50,8 +50,8 @@ class Launch(NamedTuple):
     """One run of a program, which may not have finished."""
 
     slots: Sequence[Slot]
-    numbers: Sequence[int | None]
-    """For each slot, the number of its task, or None if it had no task left."""
+    task_indices: Sequence[int | None]
+    """For each slot, the index of its task, or None if it had no task left."""
     outputs: Any
     """What the kernel returned. Use `on_each_device`, as each device has its own values."""
 
@@ -66,9 +66,9 @@ def launches(kernel: Kernel, tasks: Sequence[Task]) -> Iterator[Launch]:
     for devices, by_slot in queues.items():
         for slots in _grouped(set(by_slot), _compiled(kernel, devices)):
             idle = [tasks[by_slot[slot][0]]._replace(arguments={}) for slot in slots]
-            for numbers in itertools.zip_longest(*(by_slot[slot] for slot in slots)):
-                turn = [idle[at] if n is None else tasks[n] for at, n in enumerate(numbers)]
-                yield Launch(slots, numbers, _launch(kernel, devices, slots, turn))
+            for indices in itertools.zip_longest(*(by_slot[slot] for slot in slots)):
+                turn = [idle[at] if n is None else tasks[n] for at, n in enumerate(indices)]
+                yield Launch(slots, indices, _launch(kernel, devices, slots, turn))
 
 
 def on_each_device(output: jax.Array) -> dict[int, jax.Array]:

@@ -1,6 +1,7 @@
 """Plans which device sends which part of an array to the host. Nothing is moved here."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -30,9 +31,9 @@ class Move(NamedTuple):
     shard_box: Box
     copies: Sequence[jax.Array]
     """The shard on each device that could send it. The first one does."""
-    siblings: Sequence[jax.Array]
-    """The array's shards on all local devices, which share a program. Empty forbids a cut."""
-    numbers: Sequence[int]
+    local_shards: Sequence[jax.Array]
+    """The array's shards on the devices that run the program that cuts it, if there may be one."""
+    request_indices: Sequence[int] = ()
     """The requests that need some of it."""
 
     @property
@@ -54,12 +55,16 @@ class Move(NamedTuple):
         return front + boxes.relative(self.box, self.shard_box)
 
     @property
+    def can_be_cut(self) -> bool:
+        return bool(self.local_shards)
+
+    @property
     def needs_a_cut(self) -> bool:
-        return bool(self.siblings) and boxes.volume(self.box) < self.shard.size
+        return self.can_be_cut and boxes.volume(self.box) < self.shard.size
 
 
-Divide: TypeAlias = Callable[[Move, int], list[Move]]
-"""Makes moves of about that many bytes at most, which cover the given one."""
+Divide: TypeAlias = Callable[[Move], list[Move]]
+"""Makes smaller moves, which together cover the given one."""
 
 
 def joined(moves: Sequence[Move], largest: float) -> list[Move]:
@@ -71,8 +76,9 @@ def joined(moves: Sequence[Move], largest: float) -> list[Move]:
     for parts in by_shard.values():
         whole = parts[0]._replace(box=parts[0].shard_box)
         is_all_wanted = sum(part.nbytes for part in parts) >= whole.nbytes
-        if not whole.siblings or (is_all_wanted and whole.nbytes <= largest):
-            result.append(whole._replace(numbers=[n for part in parts for n in part.numbers]))
+        if not whole.can_be_cut or (is_all_wanted and whole.nbytes <= largest):
+            indices = [index for part in parts for index in part.request_indices]
+            result.append(whole._replace(request_indices=indices))
         else:
             result += parts
     return result
@@ -84,20 +90,20 @@ def for_a_snapshot(moves: Sequence[Move], largest: float, wave_size: int) -> lis
     A move of more than `largest` bytes is cut, and no cut is larger than a wave.
     """
     shapes = {(move.shard.shape, move.shard.dtype) for move in moves}
-    # Each launch makes a cut of every size, and each shape has about two of those.
+    # A launch has an output for each pair of a shard's shape and a cut's shape. A shard usually has
+    # cuts of two shapes: the full one, and the remainder.
     share_of_a_launch = max(_LARGEST_TILE, MOST_CUT_AT_ONCE // max(1, 2 * len(shapes)))
     largest_cut = int(min(largest, wave_size, share_of_a_launch))
 
-    def divide(move: Move, size: int) -> list[Move]:
-        items = max(1, min(size, largest_cut) // move.shard.itemsize)
-        return [move._replace(box=box) for box in boxes.split(move.box, items)]
+    def divider(size: int) -> Divide:
+        return functools.partial(_in_runs, size=min(size, largest_cut))
 
-    return _spread(_divided(moves, divide, largest, largest_cut), divide, collections.Counter())
+    return _spread(_divided(moves, divider(largest_cut), largest), divider, collections.Counter())
 
 
 def for_a_stream(moves: Sequence[Move], largest: float) -> list[Move]:
     """For one of many batches. It cuts only tiles, so that no program depends on the batch."""
-    return _spread(_divided(moves, _in_tiles, largest, _LARGEST_TILE), _in_tiles, _streamed)
+    return _spread(_divided(moves, _in_tiles, largest), lambda _: _in_tiles, _streamed)
 
 
 def first_tile(move: Move) -> Move:
@@ -107,8 +113,13 @@ def first_tile(move: Move) -> Move:
     return move._replace(box=next(boxes.split(move.shard_box, tile_size // move.shard.itemsize)))
 
 
-def _in_tiles(move: Move, size: int) -> list[Move]:
-    """The last tile along an axis reaches back, or beyond the box, as all have one shape."""
+def _in_runs(move: Move, size: int) -> list[Move]:
+    items = max(1, size // move.shard.itemsize)
+    return [move._replace(box=box) for box in boxes.split(move.box, items)]
+
+
+def _in_tiles(move: Move) -> list[Move]:
+    """All tiles have one shape, so the last may overlap another, or cover unrequested values."""
     tile = box_shape(first_tile(move).box)
     ranges = []
     for (start, stop), (_, end), length in zip(move.box, move.shard_box, tile, strict=True):
@@ -117,19 +128,22 @@ def _in_tiles(move: Move, size: int) -> list[Move]:
     return [move._replace(box=box) for box in itertools.product(*ranges)]
 
 
-def _divided(moves: Sequence[Move], divide: Divide, largest: float, size: int) -> list[Move]:
+def _divided(moves: Sequence[Move], divide: Divide, largest: float) -> list[Move]:
     result = []
     for move in moves:
-        if move.siblings and (move.needs_a_cut or move.nbytes > largest):
-            result += divide(move, size)
+        if move.can_be_cut and (move.needs_a_cut or move.nbytes > largest):
+            result += divide(move)
         else:
             result.append(move)
     return result
 
 
-def _spread(moves: Sequence[Move], divide: Divide, sent: collections.Counter[Any]) -> list[Move]:
+def _spread(
+    moves: Sequence[Move], divider: Callable[[int], Divide], sent: collections.Counter[Any]
+) -> list[Move]:
     """Gives the devices that hold the same values equal shares of them to send.
 
+    `divider` gets the size in bytes above which a move spoils the balance, and says how to cut it.
     What does not come out even goes to those that have `sent` least, to which this then adds.
     """
     by_devices: dict[frozenset[Any], list[Move]] = {}
@@ -146,16 +160,16 @@ def _spread(moves: Sequence[Move], divide: Divide, sent: collections.Counter[Any
         slack = int(share * _TOLERATED)
         if share >= _SMALLEST_CUT and any(abs(load - share) > slack for load in loads):
             # No device then ends further ahead of another than by one move.
-            dealt, loads = _dealt(list(_no_larger(alike, slack, divide)), order)
+            dealt, loads = _dealt(list(_larger_ones_divided(alike, slack, divider(slack))), order)
         sent.update(dict(zip(order, loads, strict=True)))
         result += dealt
     return result
 
 
-def _no_larger(moves: Sequence[Move], size: int, divide: Divide) -> Iterator[Move]:
+def _larger_ones_divided(moves: Sequence[Move], size: int, divide: Divide) -> Iterator[Move]:
     for move in moves:
         if move.nbytes > size:
-            yield from divide(move, size)
+            yield from divide(move)
         else:
             yield move
 

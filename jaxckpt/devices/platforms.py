@@ -18,6 +18,10 @@ class Platform(NamedTuple):
     most_in_flight: int = 2048 * MIB
     """How many bytes a restore may have on their way to all of a host's devices."""
 
+    @property
+    def has_window(self) -> bool:
+        return self.pinned_window is not None
+
 
 CPU = Platform(is_host_memory=True, pinned_window=None)
 

@@ -7,7 +7,7 @@ small dtypes. So those go as their carrier: an unsigned integer with their bytes
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,13 @@ import numpy as np
 from jax import lax
 
 from jaxckpt import jax_versions
-from jaxckpt.arrays.dtypes import bits_of, is_float, is_small
+from jaxckpt.arrays.dtypes import bits_of, is_float, is_packed, is_small
+from jaxckpt.buffers import Array
+
+_Words = TypeVar("_Words", jax.Array, Array)
+
+_SEEDS = (0x243F6A88, 0xB7E15162)
+_WORDS_AT_A_TIME = 1 << 16
 
 
 @contextlib.contextmanager
@@ -37,6 +43,7 @@ def allowing_transfers() -> Iterator[None]:
 
 
 def carrier_of(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Returns the type in which values are moved: unsigned if XLA would not keep their bits."""
     is_at_risk = is_small(dtype) or (is_float(dtype) and dtype.itemsize == 2)
     return np.dtype(f"uint{8 * dtype.itemsize}") if is_at_risk else dtype
 
@@ -95,14 +102,33 @@ def _digests(array: jax.Array, rows: int) -> jax.Array:
     words = lax.bitcast_convert_type(array, np.dtype(f"uint{8 * min(array.itemsize, 4)}"))
     words = words.astype(np.uint32).reshape(rows, -1)
     places = lax.broadcasted_iota(np.uint32, words.shape, 1)
-    terms = [_mixed(words ^ _mixed(places + np.uint32(seed))) for seed in (0x243F6A88, 0xB7E15162)]
+    terms = [_mixed(words ^ _mixed(places + np.uint32(seed))) for seed in _SEEDS]
     # One reduction for both sums reads the array once, and compiles in half the time.
     zeros = [np.uint32(0)] * len(terms)
     sums = lax.reduce(terms, zeros, lambda one, other: list(map(lax.add, one, other)), [1])
     return jnp.stack(sums, axis=1)
 
 
-def _mixed(words: jax.Array) -> jax.Array:
+def digests_in_numpy(values: Array, rows: int) -> Array:
+    """Computes on the host exactly what `digest_each` does for one shard.
+
+    Hosts compare their digests, so one whose devices refuse must arrive at the same numbers.
+    """
+    word = np.dtype(f"uint{8 * min(values.itemsize, 4)}")
+    words = np.ascontiguousarray(values).reshape(-1).view(word).reshape(rows, -1)
+    sums = np.zeros((rows, len(_SEEDS)), np.uint32)
+    for start in range(0, words.shape[1], _WORDS_AT_A_TIME):
+        run = words[:, start : start + _WORDS_AT_A_TIME].astype(np.uint32)
+        if is_packed(values.dtype):
+            run &= np.uint32((1 << bits_of(values.dtype)) - 1)
+        places = np.arange(start, start + run.shape[1]).astype(np.uint32)
+        for column, seed in enumerate(_SEEDS):
+            terms = _mixed(run ^ _mixed(places + np.uint32(seed)))
+            sums[:, column] += terms.sum(axis=1, dtype=np.uint32)
+    return sums
+
+
+def _mixed(words: _Words) -> _Words:
     """A one-to-one map in which each bit changes about half of the others."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         words = (words ^ (words >> shift)) * np.uint32(factor)

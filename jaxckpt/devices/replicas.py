@@ -13,11 +13,10 @@ from jaxckpt.arrays.lazy import LazyArray, Request
 from jaxckpt.arrays.streaming import Content, bytes_in_order
 from jaxckpt.buffers import Array, as_bytes
 from jaxckpt.devices import launching, programs, shardings
-from jaxckpt.devices.sending import REFUSALS, alias, warn_once
-from jaxckpt.devices.transfers import lies_as_in_numpy
+from jaxckpt.devices.host_copies import WORTH_A_THREAD
+from jaxckpt.devices.sending import REFUSALS, warn_once
+from jaxckpt.devices.transfers import host_values, lies_as_in_numpy
 from jaxckpt.threads import CORES, run_all
-
-_WORTH_A_THREAD = 256 << 10
 
 
 class Replica(NamedTuple):
@@ -72,14 +71,14 @@ def _shards_of(array: Any) -> dict[Box, Any]:
 
 def _digests(shards: list[list[Any]], by_rows: bool) -> list[list[list[str]]]:
     """For each array and each of its shards: one digest, or one for each row."""
-    on_devices: dict[int, list[list[str]]] = {}
+    away = {n: own for n, own in enumerate(shards) if own and not _is_on_the_host(own[0])}
     try:
-        away = {n: own for n, own in enumerate(shards) if own and not _is_on_the_host(own[0])}
-        on_devices = dict(
-            zip(away, _digested_on_devices(list(away.values()), by_rows), strict=True)
-        )
+        found = _digested_on_devices(list(away.values()), by_rows)
     except REFUSALS as error:
         warn_once("The devices cannot compare their replicas, so those go to the host", error)
+        # One shard at a time, as each is a whole copy on the host.
+        found = [[_digested_in_numpy(shard, by_rows) for shard in own] for own in away.values()]
+    on_devices = dict(zip(away, found, strict=True))
     rest = [shard for number, own in enumerate(shards) if number not in on_devices for shard in own]
     hashed = iter(_on_threads(lambda shard: _hashed_on_the_host(shard, by_rows), rest))
     return [
@@ -105,7 +104,7 @@ def _digested_on_devices(shards: list[list[Any]], by_rows: bool) -> list[list[li
     digests: list[list[list[str]]] = [[] for _ in tasks]
     for launch, by_device in zip(launches, outputs, strict=True):
         stop = 0
-        for slot, number in zip(launch.slots, launch.numbers, strict=True):
+        for slot, number in zip(launch.slots, launch.task_indices, strict=True):
             start, stop = stop, stop + slot.setting
             if number is not None:
                 rows = [by_device[shard.device.id][start:stop] for shard in shards[number]]
@@ -113,20 +112,17 @@ def _digested_on_devices(shards: list[list[Any]], by_rows: bool) -> list[list[li
     return digests
 
 
+def _digested_in_numpy(shard: jax.Array, by_rows: bool) -> list[str]:
+    rows = programs.digests_in_numpy(host_values(shard), len(shard) if by_rows else 1)
+    return [row.tobytes().hex() for row in rows]
+
+
 def _hashed_on_the_host(shard: Any, by_rows: bool) -> list[str]:
-    # JAX would keep a copy that it had to make for as long as the caller's array lives.
-    if isinstance(shard, jax.Array) and not _is_viewed_in_place(shard):
-        with programs.allowing_transfers():
-            shard = np.asarray(alias(shard))
-    values: Array = np.asarray(shard)
+    values: Array = host_values(shard) if isinstance(shard, jax.Array) else np.asarray(shard)
     rows = [values[row, ...] for row in range(len(values))] if by_rows else [values]
     if values.flags.c_contiguous:
         return [xxhash.xxh3_64_hexdigest(as_bytes(row).data) for row in rows]
     return _hashed(rows)
-
-
-def _is_viewed_in_place(shard: jax.Array) -> bool:
-    return lies_as_in_numpy(shard) and not shardings.is_offloaded(shard.sharding)
 
 
 def _hashed(contents: Sequence[Content]) -> list[str]:
@@ -138,6 +134,6 @@ def _hashed(contents: Sequence[Content]) -> list[str]:
 
 def _on_threads(work: Callable[[Any], list[str]], arrays: Sequence[Any]) -> list[list[str]]:
     """Small arrays are sooner hashed here than handed to a thread."""
-    large = [array for array in arrays if array.nbytes >= _WORTH_A_THREAD]
+    large = [array for array in arrays if array.nbytes >= WORTH_A_THREAD]
     of_large = iter(run_all(work, large, CORES))
-    return [next(of_large) if each.nbytes >= _WORTH_A_THREAD else work(each) for each in arrays]
+    return [next(of_large) if each.nbytes >= WORTH_A_THREAD else work(each) for each in arrays]

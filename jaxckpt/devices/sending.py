@@ -15,13 +15,16 @@ import numpy as np
 
 from jaxckpt import jax_versions
 from jaxckpt.arrays.boxes import box_index, box_shape
-from jaxckpt.buffers import Array
+from jaxckpt.buffers import MIB, Array
 from jaxckpt.devices import launching, platforms, programs, shardings
 from jaxckpt.devices.moves import Move
 
 logger = logging.getLogger("jaxckpt")
 
 REFUSALS = (RuntimeError, ValueError, MemoryError)
+
+_CUT_BETWEEN_WAITS = 64 * MIB
+"""On each device."""
 
 _window = threading.Lock()
 """The threads that stream a save's files share one window of pinned memory."""
@@ -64,7 +67,7 @@ def to_the_host(
 
     Where there is no window, whole shards do not count, and all leave in the first wave.
     """
-    has_window = any(largest_parcel(move.device) < math.inf for move in moves)
+    has_window = any(platforms.platform_of(move.device).has_window for move in moves)
     parcels = itertools.chain(
         _whole_shards([move for move in moves if not move.needs_a_cut]),
         _cut_or_whole([move for move in moves if move.needs_a_cut], is_streaming),
@@ -84,7 +87,7 @@ def cut_out(moves: Sequence[Move]) -> Iterator[tuple[int, jax.Array]]:
     """Yields the number of each move, and a copy of its values on its device, as their carrier."""
     queues: dict[tuple[int, tuple[int, ...]], dict[Any, list[int]]] = {}
     for number, move in enumerate(moves):
-        by_device = queues.setdefault((id(move.siblings), box_shape(move.in_shard)), {})
+        by_device = queues.setdefault((id(move.local_shards), box_shape(move.in_shard)), {})
         by_device.setdefault(move.device, []).append(number)
     tasks, numbers_of_tasks = [], []
     for (_, shape), by_device in queues.items():
@@ -94,18 +97,35 @@ def cut_out(moves: Sequence[Move]) -> Iterator[tuple[int, jax.Array]]:
                 moves[number].device: [start for start, _ in moves[number].in_shard]
                 for number in numbers
             }
-            tasks.append(launching.Task(moves[numbers[0]].siblings, shape, starts))
+            tasks.append(launching.Task(moves[numbers[0]].local_shards, shape, starts))
             numbers_of_tasks.append(numbers)
-    for launch in launching.launches(programs.cut_each, tasks):
-        # Waiting frees the cuts that are not wanted, and shows a refusal here.
-        for task, output in zip(launch.numbers, jax.block_until_ready(launch.outputs), strict=True):
+    for launch in _finished(launching.launches(programs.cut_each, tasks)):
+        for task, output in zip(launch.task_indices, launch.outputs, strict=True):
             if task is not None:
                 cuts = launching.on_each_device(output)
                 yield from ((n, cuts[moves[n].device.id]) for n in numbers_of_tasks[task])
 
 
+def _finished(launches: Iterable[launching.Launch]) -> Iterator[launching.Launch]:
+    """Waits for the launches in groups, so that a small tile does not cost a round trip.
+
+    Waiting shows a refusal here, and bounds the memory of the cuts that are not wanted.
+    """
+    started: list[launching.Launch] = []
+    size = 0
+    for launch in launches:
+        started.append(launch)
+        size += sum(output.nbytes for output in launch.outputs)
+        if size >= _CUT_BETWEEN_WAITS:
+            jax.block_until_ready([each.outputs for each in started])
+            yield from started
+            started, size = [], 0
+    jax.block_until_ready([each.outputs for each in started])
+    yield from started
+
+
 def alias(shard: jax.Array) -> jax.Array:
-    """JAX keeps the host's copy for as long as the array object lives, so this one is ours."""
+    """Returns a new array on the same buffer. The host copy that JAX caches dies with it."""
     return jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
 
 
@@ -202,7 +222,7 @@ class _Wave:
         for number, parcel in enumerate(self._parcels):
             is_pinned = number in self._pinned
             values = np.asarray((self._pinned if is_pinned else self._direct)[number])
-            # Of an array that already lies in host memory, NumPy gets only a view.
+            # NumPy owns the data if JAX copied it to the host, and not if it views the buffer.
             can_be_kept = not is_pinned and (values.flags.owndata or parcel.is_cut)
             for move in parcel.moves:
                 if parcel.is_cut or not move.needs_a_cut:
@@ -225,10 +245,9 @@ class _Wave:
 
 
 def _is_worth_pinning(array: jax.Array) -> bool:
-    window = platforms.platform_of(array.device).pinned_window
     return (
-        window is not None
-        and array.nbytes <= window // 2
+        platforms.platform_of(array.device).has_window
+        and array.nbytes <= largest_parcel(array.device)
         and not _refused_pinned_memory.is_set()
         and not shardings.is_offloaded(array.sharding)
         and jax_versions.can_be_put_elsewhere(array)

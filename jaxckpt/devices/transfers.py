@@ -35,10 +35,12 @@ class DeviceArray(LazyArray):
     """Each is on one device. It may have `pmap`'s axis in front, or be its dtype's carrier."""
     is_in_place: bool
     """NumPy can look at the shards without a copy."""
-    siblings: Sequence[jax.Array] = ()
+    local_shards: Sequence[jax.Array] = ()
     """If known, what each local device holds of the JAX array."""
     copies: Mapping[Box, Sequence[jax.Array]] | None = None
     """If the replicas are known to be equal, each shard on all the devices that hold it."""
+    leaves_whole: bool = False
+    """Its shards go to the host uncut, however large, so that no program is compiled for them."""
 
     @classmethod
     def of(
@@ -52,14 +54,14 @@ class DeviceArray(LazyArray):
 
     def on_all_devices_of(self, source: jax.Array, *, has_equal_replicas: bool) -> "DeviceArray":
         """Returns the same values, which can then leave through any device that holds them."""
-        siblings = shardings.shard_on_each_device(source)
+        local_shards = shardings.shard_on_each_device(source)
         if not has_equal_replicas:
-            return dataclasses.replace(self, siblings=siblings)
+            return dataclasses.replace(self, local_shards=local_shards)
         copies: dict[Box, list[jax.Array]] = {}
         held = shardings.local_boxes(source.sharding, source.shape).values()
-        for box, shard in zip(held, siblings, strict=True):
+        for box, shard in zip(held, local_shards, strict=True):
             copies.setdefault(box[source.ndim - len(self.shape) :], []).append(shard)
-        return dataclasses.replace(self, siblings=siblings, copies=copies)
+        return dataclasses.replace(self, local_shards=local_shards, copies=copies)
 
     def view(self, box: Box | None) -> Array | None:
         if not self.is_in_place:
@@ -101,6 +103,14 @@ def lies_as_in_numpy(shard: Any) -> bool:
         return False
     axes = len(shard.shape)
     return axes < 2 or bool(jax_versions.layout_of(shard).major_to_minor == tuple(range(axes)))
+
+
+def host_values(shard: jax.Array) -> Array:
+    """Returns a view of a shard or else a copy, which JAX does not cache on the caller's array."""
+    if lies_as_in_numpy(shard) and not shardings.is_offloaded(shard.sharding):
+        return np.asarray(shard)
+    with programs.allowing_transfers():
+        return np.asarray(alias(shard))
 
 
 def passes_through_a_window(request: Request) -> bool:
@@ -178,7 +188,7 @@ def copied_on_devices(requests: Sequence[Any], part_size: int) -> list[Request] 
         return None
     shards: list[dict[Box, jax.Array]] = [{} for _ in requests]
     for move, copy in made:
-        shards[move.numbers[0]][move.box] = copy
+        shards[move.request_indices[0]][move.box] = copy
     return [
         Request(DeviceArray.of(array.members(), own, is_snapshot=True), box)
         for (array, box), own in zip(requests, shards, strict=True)
@@ -191,7 +201,10 @@ def _moves_within_devices(requests: Sequence[Any], part_size: int) -> list[Move]
         for part in [request] if request.array.is_in_place else in_parts(request, part_size):
             parts.append(part)
             numbers.append(number)
-    wanted = [move._replace(numbers=[numbers[move.numbers[0]]]) for move in _moves_for(parts)]
+    wanted = [
+        move._replace(request_indices=[numbers[move.request_indices[0]]])
+        for move in _moves_for(parts)
+    ]
     return moves.for_a_snapshot(wanted, _largest_parcel(requests), part_size)
 
 
@@ -207,7 +220,7 @@ def _looked_at(shard: jax.Array) -> Array:
     sharding = shard.sharding
     # A TPU's offloaded array is tiled, so this is a transfer after all. The first test is cheaper.
     if sharding.memory_kind != "device" and shardings.is_offloaded(sharding):
-        with jax.transfer_guard_device_to_host("allow"):
+        with programs.allowing_transfers():
             return np.asarray(shard)
     return np.asarray(shard)
 
@@ -227,17 +240,17 @@ def _moves_for(requests: Sequence[Any]) -> list[Move]:
             if (array, at) not in wholes:
                 wholes[array, at] = _move_of_shard(array, at)
             common = boxes.overlap(at, box) or ()
-            result.append(wholes[array, at]._replace(box=common, numbers=[number]))
+            result.append(wholes[array, at]._replace(box=common, request_indices=[number]))
     return result
 
 
 def _move_of_shard(array: DeviceArray, at: Box) -> Move:
     shard = array.shards[at]
     # A snapshot is read in the background, which must launch no program.
-    if array.is_snapshot or shardings.is_offloaded(shard.sharding):
-        return Move(at, at, [shard], (), ())
+    if array.is_snapshot or array.leaves_whole or shardings.is_offloaded(shard.sharding):
+        return Move(at, at, [shard], local_shards=())
     copies = array.copies[at] if array.copies else [shard]
-    return Move(at, at, copies, array.siblings or [shard], ())
+    return Move(at, at, copies, array.local_shards or [shard])
 
 
 def _fetched(
@@ -253,7 +266,7 @@ def _fetched(
     def take(arrivals: list[Arrival]) -> None:
         pairs = []
         for move, stored, can_be_kept in arrivals:
-            for number in move.numbers:
+            for number in move.request_indices:
                 array, box = requests[number]
                 box = box or whole(array.shape)
                 common = boxes.overlap(box, move.box)

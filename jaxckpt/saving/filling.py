@@ -1,8 +1,10 @@
 """Puts a described state's arrays into the files that the plan gives this host."""
 
+import dataclasses
+import math
 from collections.abc import Sequence, Set
 
-from jaxckpt.arrays.boxes import whole
+from jaxckpt.arrays.boxes import volume, whole
 from jaxckpt.arrays.lazy import LazyArray, Request
 from jaxckpt.devices import collectives, shardings
 from jaxckpt.devices.transfers import DeviceArray
@@ -26,11 +28,10 @@ def filled(
             is_equal = _has_equal_replicas(leaf, description, differing)
             arrays[number] = array.on_all_devices_of(leaf.value, has_equal_replicas=is_equal)
     for number in batch.gathered:
-        leaf = description.arrays[number]
-        copies = shardings.shard_on_each_device(collectives.gathered(leaf.value))
-        # The devices take turns. A cut would take a program for each batch.
-        shards = {whole(leaf.array.shape): copies[number % len(copies)]} if copies else {}
-        arrays[number] = DeviceArray.of(leaf.array.members(), shards)
+        array = gathered(description.arrays[number], turn=number)
+        # If the snapshot has room for all of it, the copy that JAX makes is the snapshot.
+        leaves_whole = _items_in(batch.fitting, number, array.shape) == math.prod(array.shape)
+        arrays[number] = dataclasses.replace(array, leaves_whole=leaves_whole)
 
     def fill(files: Sequence[ArrayFile]) -> list[FilledFile]:
         leaves = description.arrays
@@ -46,6 +47,19 @@ def filled(
         ]
 
     return fill(batch.fitting), fill(batch.overflow)
+
+
+def gathered(leaf: ArrayLeaf, turn: int) -> DeviceArray:
+    """Returns the whole array on a local device. The devices take turns, and share a program."""
+    copies = shardings.shard_on_each_device(collectives.gathered(leaf.value))
+    shards = {whole(leaf.array.shape): copies[turn % len(copies)]} if copies else {}
+    return dataclasses.replace(DeviceArray.of(leaf.array.members(), shards), local_shards=copies)
+
+
+def _items_in(files: Sequence[ArrayFile], number: int, shape: tuple[int, ...]) -> int:
+    """Counts the values of one array that the files hold."""
+    tensors = (tensor for file in files for tensor in file.tensors if tensor.array == number)
+    return sum(volume(tensor.box or whole(shape)) for tensor in tensors)
 
 
 def _has_equal_replicas(

@@ -11,8 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt.arrays import boxes
+from jaxckpt.arrays.boxes import Box
 from jaxckpt.buffers import Array
-from jaxckpt.devices.programs import allowing_transfers
+from jaxckpt.devices import sending, shardings
+from jaxckpt.devices.moves import MOST_CUT_AT_ONCE, Move
+from jaxckpt.devices.transfers import host_values, lies_as_in_numpy
 from jaxckpt.gc_pause import collection_paused
 from jaxckpt.tree.flatten import Flat
 
@@ -20,30 +23,49 @@ _SAMPLE_ITEMS = 1 << 14
 
 
 def finite_arrays(state: Any) -> set[str]:
-    """Returns the names of the float arrays that start finite. Abstract leaves are left out."""
-    names = set()
-    with collection_paused(), allowing_transfers():
-        for leaf in Flat(state).leaves:
-            sample = _first_values(leaf.value)
-            if sample is not None and np.isfinite(sample).all():
-                names.add(leaf.name)
-    return names
+    """Returns the names of the float arrays that start finite. Abstract leaves are left out.
+
+    On accelerators it compiles one program, which cuts the samples of all shapes.
+    """
+    is_finite: dict[str, bool] = {}
+    moves: list[Move] = []
+
+    def take(arrivals: list[sending.Arrival]) -> None:
+        for move, values, _ in arrivals:
+            name = leaves[move.request_indices[0]].name
+            is_finite[name] = _starts_finite(values.view(move.shard.dtype))
+
+    with collection_paused():
+        leaves = [leaf for leaf in Flat(state).leaves if _has_local_floats(leaf.value)]
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf.value, np.ndarray):
+                is_finite[leaf.name] = _starts_finite(leaf.value)
+                continue
+            shard = leaf.value.addressable_data(0)
+            if lies_as_in_numpy(shard):
+                is_finite[leaf.name] = _starts_finite(host_values(shard))
+            elif shard.size <= _SAMPLE_ITEMS or not shardings.is_offloaded(shard.sharding):
+                box = _first_box(shard.shape)
+                moves.append(Move(box, boxes.whole(shard.shape), [shard], [shard], [index]))
+        if moves:
+            sending.to_the_host(moves, take, MOST_CUT_AT_ONCE, is_streaming=False)
+    return {name for name, finite in is_finite.items() if finite}
 
 
-def _first_values(value: Any) -> Array | None:
-    """Returns None for a leaf that is no float array, or has no values that this host can read."""
+def _has_local_floats(value: Any) -> bool:
     if not isinstance(value, jax.Array | np.ndarray):
-        return None
+        return False
     if not value.size or not jnp.issubdtype(value.dtype, jnp.floating):
-        return None
-    if isinstance(value, jax.Array):
-        if value.is_deleted() or not value.sharding.addressable_devices:
-            return None
-        value = value.addressable_data(0)
-        (device,) = value.devices()
-        if device.platform == "cpu" or value.size <= _SAMPLE_ITEMS:
-            value = np.asarray(value)  # Slicing it on the device would compile a program.
-        elif value.sharding.memory_kind != "device":
-            return None
-    first_part = next(boxes.split(boxes.whole(value.shape), _SAMPLE_ITEMS))
-    return np.asarray(value[boxes.box_index(first_part)])
+        return False
+    if isinstance(value, np.ndarray):
+        return True
+    return not value.is_deleted() and bool(value.sharding.addressable_devices)
+
+
+def _first_box(shape: tuple[int, ...]) -> Box:
+    return next(boxes.split(boxes.whole(shape), _SAMPLE_ITEMS))
+
+
+def _starts_finite(values: Array) -> bool:
+    sample = np.asarray(values[boxes.box_index(_first_box(values.shape))])
+    return bool(np.isfinite(sample).all())

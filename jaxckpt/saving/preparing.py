@@ -1,5 +1,6 @@
 """Compiles a save's programs at `resume`, as the first save may have only a grace period."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,10 @@ import jax
 
 from jaxckpt import jax_versions
 from jaxckpt.cluster import Cluster
-from jaxckpt.devices import collectives, programs, shardings, transfers
-from jaxckpt.saving.describe import Description
+from jaxckpt.devices import programs, shardings, transfers
+from jaxckpt.devices.sending import REFUSALS
+from jaxckpt.saving.describe import ArrayLeaf, Description
+from jaxckpt.saving.filling import gathered
 from jaxckpt.saving.parts import Parts
 
 logger = logging.getLogger("jaxckpt")
@@ -22,7 +25,7 @@ def prepare(
     gathers = gather and cluster.count > 1
     if not (gathers or _has_accelerators()):
         return
-    to_gather: dict[str, jax.Array] = {}
+    to_gather: dict[str, ArrayLeaf] = {}
     try:
         with programs.allowing_transfers():
             description = describe()
@@ -33,8 +36,12 @@ def prepare(
     except Exception as error:  # The state may be abstract. A save reports anything else.
         logger.debug("The first save will compile its own programs. %s", error)
     if gathers and cluster.together("prepare to gather", lambda: list(to_gather), _are_equal):
-        for array in to_gather.values():
-            collectives.gathered(array)
+        for leaf in to_gather.values():
+            array = gathered(leaf, turn=0)
+            if may_stream and not array.is_in_place:
+                # A refusal must not keep this host from the next collective.
+                with contextlib.suppress(*REFUSALS):
+                    transfers.prepare_to_stream(array)
 
 
 def _has_accelerators() -> bool:
@@ -55,14 +62,14 @@ def _prepare_to_stream(description: Description) -> None:
         transfers.prepare_to_stream(array)
 
 
-def _one_of_each_kind(description: Description) -> dict[str, jax.Array]:
+def _one_of_each_kind(description: Description) -> dict[str, ArrayLeaf]:
     """By name, one sharded array for each program that gathering them all takes."""
     kinds = {
         (leaf.value.shape, leaf.value.dtype, leaf.value.sharding): leaf
         for leaf in description.with_reach("sharded")
         if isinstance(leaf.value.sharding, jax.NamedSharding) and 0 in leaf.placement.hosts
     }
-    return {f"{leaf.name} {leaf.value.shape}": leaf.value for leaf in kinds.values()}
+    return {f"{leaf.name} {leaf.value.shape}": leaf for leaf in kinds.values()}
 
 
 def _are_equal(reports: list[Any]) -> bool:

@@ -42,6 +42,12 @@ class Staged(NamedTuple):
     """The memory under `safe` that is for `Stager.reuse`, once that is written."""
 
 
+class _DeviceMemory(NamedTuple):
+    free_bytes: float = math.inf
+    """What is free beside a step."""
+    last_copy_bytes: int = 0
+
+
 class Stager:
     """It keeps one buffer for all the saves of a run.
 
@@ -53,8 +59,8 @@ class Stager:
     def __init__(self, staging: Staging) -> None:
         self._staging = staging
         self._spare: list[Bytes] = []
-        self._room: dict[Any, tuple[float, int]] | None = None
-        """On each device: what is free beside a step, and our last copy. None before any save."""
+        self._room: dict[Any, _DeviceMemory] | None = None
+        """By device. None before any save."""
 
     def stage(
         self,
@@ -66,7 +72,7 @@ class Stager:
     ) -> Staged:
         """`part_size` is the most that a stream reads at a time, and that a device sends in a wave.
 
-        Gathered arrays take no room on the devices, and each batch of them memory of its own.
+        Gathered arrays are always staged on the host, in new memory for each batch.
         """
         buffer: list[Bytes] = []
         staging = "host" if is_gathered else self._staging
@@ -93,12 +99,15 @@ class Stager:
             return False
         needed = transfers.device_bytes(filter(_can_stay_on_devices, _contents(files)), part_size)
         for device in needed:
-            # The peak may include our last copy, but it never shows more room than it did before.
-            free, copied = self._room.get(device, (math.inf, 0))
-            self._room[device] = min(free, transfers.room_on(device) + copied), copied
-        if fits := all(size <= self._room[device][0] for device, size in needed.items()):
-            self._room |= {device: (self._room[device][0], size) for device, size in needed.items()}
-        return fits
+            # The peak may include our last copy, so add that back, up to the earlier estimate.
+            known = self._room.get(device, _DeviceMemory())
+            free = min(known.free_bytes, transfers.room_on(device) + known.last_copy_bytes)
+            self._room[device] = known._replace(free_bytes=free)
+        if any(size > self._room[device].free_bytes for device, size in needed.items()):
+            return False
+        for device, size in needed.items():
+            self._room[device] = self._room[device]._replace(last_copy_bytes=size)
+        return True
 
     def _in_buffer(
         self, files: list[FilledFile], part_size: int

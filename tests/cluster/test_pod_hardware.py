@@ -21,20 +21,22 @@ def on_hosts_that_save_for_the_first_time(host, folder):
     shapes = [(1000, 500), (900, 400), (4, 100_000), (8,), (12, 3), (16, 3)]
     values = [random_bits(random, shape, "bfloat16") for shape in shapes]
     replicated = [shard(each) for each in values]
-    sharded = [shard(each, "host") for each in values[2:]]
-    for name, state, options in (
-        ("gpu", replicated, {}),
-        ("tpu", replicated, {"staging": "device"}),
-        ("gpu", sharded, {"gather": True}),
+    sharded = [shard(each, "host") for each in values]
+    narrow = {"pinned_window": 1 << 16}  # The gathered arrays are larger.
+    for name, changes, state, options in (
+        ("gpu", {}, replicated, {}),
+        ("tpu", {}, replicated, {"staging": "device"}),
+        ("gpu", narrow, sharded, {"gather": True}),
+        ("tpu", {}, sharded, {"gather": True, "host_memory": 1}),
     ):
-        run = Path(folder, f"{name} {len(state)}")
-        with as_accelerators(name), Checkpointer(run, **options) as checkpointer:
+        run = Path(folder, f"{name} {len(options)}")
+        with as_accelerators(name, **changes), Checkpointer(run, **options) as checkpointer:
             checkpointer.resume(state)
             with counting_compiles() as compiles:
-                checkpointer.save(1, state, metrics={"mean": sharded[1]})
+                checkpointer.save(1, state, metrics={"mean": sharded[3]})
                 checkpointer.wait()
         assert len(compiles) <= 1
-        assert_same(jaxckpt.load(run), values[-len(state) :])
+        assert_same(jaxckpt.load(run), values)
 
     # A long wait hears Ctrl-C, and leaves no thread behind that would spoil the exit.
     agreement._SLICE_SECS = 3600

@@ -14,7 +14,8 @@ from flax import struct
 import jaxckpt
 from jaxckpt import Checkpointer
 from jaxckpt.buffers import MIB
-from jaxckpt.devices import launching, sending, transfers
+from jaxckpt.devices import launching, replicas, sending, transfers
+from jaxckpt.saving.fresh_state import finite_arrays
 from tests.devices.test_placing import mesh_of, on
 from tests.saving.watching import watch_waves
 from tests.support import as_accelerators, assert_same, counting_compiles, random_bits
@@ -154,6 +155,43 @@ def test_a_first_save_compiles_few_programs_whatever_the_shapes(tmp_path, option
             checkpointer.save(1, state)
             checkpointer.wait()
     assert len(compiles) <= most
+    assert_same(jaxckpt.load(tmp_path), values)
+
+
+@pytest.mark.usefixtures("accelerator")
+def test_a_host_whose_devices_refuse_arrives_at_the_same_digests(monkeypatch):
+    def refuse(*arguments):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+
+    dtypes = ["bool", "int4", "float8_e4m3fn", "int8", "bfloat16", "complex64"]
+    values = [values_of([(4, 3)], dtype)[0] for dtype in dtypes]
+    arrays = [jax.device_put(each) for each in values + values_of([(2, 70_000)], "float32")]
+    scalar = jax.device_put(np.int32(-3))
+    on_devices = replicas.by_row(arrays), replicas.by_device([scalar, arrays[-1]])
+    monkeypatch.setattr(launching, "_launch", refuse)
+    assert (replicas.by_row(arrays), replicas.by_device([scalar, arrays[-1]])) == on_devices
+
+
+@pytest.mark.usefixtures("each_accelerator")
+def test_a_new_runs_state_is_sampled_with_one_program():
+    state = {f"w{n}": np.ones((200, 100 + n), jnp.bfloat16) for n in range(4)}
+    state |= {"small": np.ones((), "f4"), "mask": np.full(3, -np.inf, "f4")}
+    state["w0"][0, 1] = np.nan
+    state = jax.device_put(state)
+    with counting_compiles() as compiles, jax.transfer_guard("disallow"):
+        assert finite_arrays(state) == {"w1", "w2", "w3", "small"}
+    assert len(compiles) <= 1
+
+
+def test_a_stream_does_not_wait_for_each_tile(tmp_path, monkeypatch):
+    events, launch, wait = [], launching._launch, jax.block_until_ready
+    values = values_of([(2000, 1500)])
+    state = jax.device_put(values)
+    monkeypatch.setattr(launching, "_launch", lambda *a: events.append("launch") or launch(*a))
+    monkeypatch.setattr(jax, "block_until_ready", lambda x: events.append("wait") or wait(x))
+    with as_accelerators("gpu", pinned_window=4 * MIB):
+        jaxckpt.save(tmp_path, state)
+    assert 4 * events.count("wait") < events.count("launch")
     assert_same(jaxckpt.load(tmp_path), values)
 
 
