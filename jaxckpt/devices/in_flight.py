@@ -33,7 +33,7 @@ class InFlight:
             self._size_of_this_wave += size
 
     def end_wave(self) -> None:
-        """Waits for all that was sent before the last call, whose host memory is then free."""
+        """Waits for the transfers of earlier waves. Those of this wave may continue."""
         self._wait_until(self._size_of_this_wave)
         self._size_of_this_wave = 0
 
