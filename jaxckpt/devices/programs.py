@@ -132,7 +132,8 @@ def _mixed(words: _Words) -> _Words:
     """A one-to-one map in which each bit changes about half of the others."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         words = (words ^ (words >> shift)) * np.uint32(factor)
-    return words ^ (words >> 16)
+    mixed: _Words = words ^ (words >> 16)
+    return mixed
 
 
 def _unsigned(dtype: np.dtype[Any]) -> np.dtype[Any]:
