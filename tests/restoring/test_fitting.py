@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxckpt
 from jaxckpt import Checkpointer
-from jaxckpt.devices import in_flight, meshes
+from jaxckpt.devices import meshes
 from jaxckpt.restoring import device_room, reading
 from jaxckpt.tree.provenance import Provenance
 from tests.support import (
@@ -267,7 +267,7 @@ def test_transfers_in_flight_are_bounded_and_blank_shards_stay_on_their_device(t
         "small": [on(values[row]) for row in range(100)],
     }
     jaxckpt.save(tmp_path, state)
-    add, sizes, limit = in_flight.InFlight.add, [], 128 << 10
+    add, sizes, limit = reading.InFlight.add, [], 128 << 10
 
     def spy(queue, sent):
         add(queue, sent)
@@ -275,7 +275,7 @@ def test_transfers_in_flight_are_bounded_and_blank_shards_stay_on_their_device(t
 
     with (
         as_accelerators("tpu", most_in_flight=limit),
-        mock.patch.object(in_flight.InFlight, "add", spy),
+        mock.patch.object(reading.InFlight, "add", spy),
         jax.transfer_guard("disallow"),
     ):
         loaded = jaxckpt.load(tmp_path, state)
