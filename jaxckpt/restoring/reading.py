@@ -12,12 +12,12 @@ from jaxckpt.arrays.lazy import Arrivals, LazyArray, Request, read
 from jaxckpt.arrays.streaming import request_batches
 from jaxckpt.buffers import MIB, Array
 from jaxckpt.devices.exchange import detour_for
-from jaxckpt.devices.in_flight import InFlight
 from jaxckpt.devices.internals import UncommittedPut
 from jaxckpt.devices.placing import Assembly, AssemblyInParts, is_on_an_accelerator
 from jaxckpt.devices.platforms import platform_of
 from jaxckpt.devices.replica_placing import ReplicaAssembly, Replicas
 from jaxckpt.devices.targets import Target
+from jaxckpt.devices.transfer_queue import InFlight
 from jaxckpt.errors import MismatchError
 from jaxckpt.restoring.device_room import check_room
 from jaxckpt.text import shown

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jaxckpt
-from jaxckpt.devices.in_flight import InFlight
+from jaxckpt.devices.transfer_queue import InFlight
 from jaxckpt.interop.zarr import ZarrArray
 from tests.devices.test_placing import mesh_of, on
 from tests.interop.zarr_runs import save_pytree
