@@ -4,11 +4,10 @@ from jaxckpt.errors import CorruptError, UnsupportedError
 from jaxckpt.format.checkpoint import Checkpoint
 from jaxckpt.interop.checkpoint import ForeignCheckpoint
 from jaxckpt.interop.files import open_file, read_source
-from jaxckpt.interop.layouts import INDEX, Layout, layout_at, model_states
+from jaxckpt.interop.layouts import Layout, layout_at, model_states
 from jaxckpt.interop.names import step_in
 from jaxckpt.interop.orbax import open_orbax
 from jaxckpt.interop.problems import explained
-from jaxckpt.interop.shard_sets import refuse_if_ambiguous
 from jaxckpt.interop.spans import ClosedSource
 from jaxckpt.interop.torch_distributed import open_distributed
 from jaxckpt.storage import Location
@@ -35,8 +34,6 @@ def open_checkpoint(location: Location, *, allow_pickle: bool = False) -> Checkp
         case "deepspeed":
             checkpoint = _open_deepspeed(layout)
         case "file":
-            if INDEX.fullmatch(layout.location.name):
-                refuse_if_ambiguous(layout.location)
             checkpoint = open_file(layout.location)
         case "shards without an index":
             raise CorruptError(

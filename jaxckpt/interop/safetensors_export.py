@@ -55,15 +55,13 @@ class ExportFiles:
         return self.folder / self.existing[-1] if self.existing else None
 
     def shard_names(self, count: int) -> list[str]:
-        """Returns names whose stem no other set has.
-
-        The earlier export then stays whole until the new index is there, and a crash leaves no two
-        sets that a reader would have to refuse as ambiguous.
-        """
+        """None of them is in use: the earlier export stays whole until the new index is there."""
         stem = self.stem
-        while any(re.match(rf"{re.escape(stem)}-\d+-of-", name) for name in self.existing):
+        while True:
+            found = [f"{stem}-{n:05d}-of-{count:05d}{_ENDING}" for n in range(1, count + 1)]
+            if set(found).isdisjoint(self.existing):
+                return found
             stem = f"{self.stem}-{names.new_token()[:8]}"
-        return [f"{stem}-{n:05d}-of-{count:05d}{_ENDING}" for n in range(1, count + 1)]
 
 
 def write(

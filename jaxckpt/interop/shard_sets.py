@@ -1,11 +1,9 @@
 """A model in several files, with a JSON index whose `weight_map` gives the file of each array."""
 
-import collections
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from jaxckpt.errors import CorruptError
 from jaxckpt.interop.checkpoint import ForeignCheckpoint
 from jaxckpt.interop.refusals import not_a_checkpoint
 from jaxckpt.interop.spans import ClosedSource, Span, inside
@@ -13,7 +11,6 @@ from jaxckpt.interop.trees import json_if_readable, nested, read_json
 from jaxckpt.storage import Location, Source
 
 _SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.)")
-_SHARD_NAME = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)(?P<ending>\..*)")
 
 
 def read_index(span: Span, read_part: Callable[[Source], ForeignCheckpoint]) -> ForeignCheckpoint:
@@ -49,39 +46,6 @@ def is_a_part_of(index: Location, name: str, files: Collection[str]) -> bool:
             listed = set(map(str, file_of.values()))
             return {name} < listed <= set(files)
     return False
-
-
-def refuse_if_ambiguous(index: Location) -> None:
-    """Raises if the model that an index lists lies beside it once more, in other shards.
-
-    Either the index or those shards are left from an earlier save. The files' times cannot tell
-    which, as a copy or a download changes them.
-    """
-    match json_if_readable(index):
-        case {"weight_map": dict(file_of)}:
-            listed = _sets_among(set(map(str, file_of.values())))
-        case _:
-            return
-    models = {(stem, ending) for stem, _, ending in listed}
-    for key, names in _sets_among([each.name for each in index.parent.entries()]).items():
-        stem, count, ending = key
-        if key not in listed and (stem, ending) in models and len(names) >= count:
-            raise CorruptError(
-                f"{index.parent} holds two saves of one model, and either could be the newer: "
-                f"the shards that {index.name} lists, and the complete set that starts with "
-                f"{names[0]}. To read the first, give the path of the index. To read the second, "
-                "replace the index with the one that was saved with it."
-            )
-
-
-def _sets_among(names: Collection[str]) -> dict[tuple[str, int, str], list[str]]:
-    """Groups the names of shards by their stem, their set's number of shards, and their ending."""
-    sets = collections.defaultdict(list)
-    for name in sorted(names):
-        found = _SHARD_NAME.fullmatch(name)
-        if found:
-            sets[found["stem"], int(found["count"]), found["ending"]].append(name)
-    return sets
 
 
 def _as_name(value: Any) -> str:

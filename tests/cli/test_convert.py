@@ -119,16 +119,6 @@ def test_a_new_export_leaves_no_stale_file_of_the_last(run, tmp_path):
         assert jaxckpt.load(output["path"])["step"] == step
 
 
-def test_the_old_shards_that_a_killed_export_leaves_do_not_spoil_the_new_set(run, tmp_path):
-    export = ["convert", run, "out", "--to", "safetensors", "--overwrite", "--max_file_size"]
-    cli(*export, 300, "--step", 10)
-    old = {file: file.read_bytes() for file in tmp_path.glob("out/*.safetensors")}
-    cli(*export, 1000, "--step", 20)
-    for file, data in old.items():
-        file.write_bytes(data)
-    assert jaxckpt.load(tmp_path / "out")["step"] == 20
-
-
 @each_target
 def test_nothing_is_overwritten_unless_told_nor_by_a_failed_export(run, tmp_path, target):
     cli("convert", run, *target, "--step", 10)

@@ -101,17 +101,6 @@ def test_a_model_in_one_file_wins_over_a_stale_set(sharded, stale, name):
     assert_same(jaxckpt.load(folder), {"a": GRID})
 
 
-def test_two_complete_sets_of_one_model_are_refused_as_ambiguous(sharded):
-    folder, listed = sharded.parent, {"a": GRID + 97, "b": GRID + 98}
-    save_file({"a": GRID}, folder / "vae-00001-of-00001.safetensors")
-    for n, name in enumerate("abc", 1):
-        assert_same(jaxckpt.load(folder), listed)
-        save_file({name: GRID}, folder / f"model-0000{n}-of-00003.safetensors")
-    with pytest.raises(CorruptError, match=r"two saves .* model-00001-of-00003"):
-        jaxckpt.load(folder)
-    assert_same(jaxckpt.load(sharded), listed)
-
-
 def test_an_index_that_lists_the_one_file_among_others_is_not_stale(sharded):
     first = "model-00001-of-00002.safetensors"
     (sharded.parent / first).rename(sharded.parent / "model.safetensors")
