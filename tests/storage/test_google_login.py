@@ -72,7 +72,7 @@ def every_login(_):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     host, folder = f"127.0.0.1:{server.server_port}", Path(tempfile.mkdtemp())
     file = folder / "application_default_credentials.json"
-    bucket_client.FIRST_PATIENCE_SECS = 0.2
+    bucket_client.FIRST_PATIENCE_SECS, bucket_client.PATIENCE_SECS = 0.2, 2.0
 
     def login(bucket="private", *, write=False, **variables):
         variables |= {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
