@@ -40,3 +40,13 @@ BY_NAME = {"cpu": CPU, "gpu": GPU, "cuda": GPU, "rocm": GPU, "tpu": TPU}
 def platform_of(device: Any) -> Platform:
     """An unknown device is treated like a TPU, whose way needs only JAX's plainest calls."""
     return BY_NAME.get(device.platform, TPU)
+
+
+def is_copy_of(array: Any, values: Any) -> bool:
+    """Tells whether `np.asarray` copied that one-device array, or only views its buffer.
+
+    NumPy's `owndata` does not tell, as later JAX hands its copies over in a capsule.
+    """
+    if array.device.platform == "cpu":
+        return bool(values.ctypes.data != array.unsafe_buffer_pointer())
+    return bool(array.sharding.memory_kind == "device" or values.flags.owndata)

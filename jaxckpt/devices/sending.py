@@ -221,9 +221,9 @@ class _Wave:
         arrivals = []
         for number, parcel in enumerate(self._parcels):
             is_pinned = number in self._pinned
-            values = np.asarray((self._pinned if is_pinned else self._direct)[number])
-            # NumPy owns the data if JAX copied it to the host, and not if it views the buffer.
-            can_be_kept = not is_pinned and (values.flags.owndata or parcel.is_cut)
+            array = (self._pinned if is_pinned else self._direct)[number]
+            values = np.asarray(array)
+            can_be_kept = not is_pinned and (parcel.is_cut or platforms.is_copy_of(array, values))
             for move in parcel.moves:
                 if parcel.is_cut or not move.needs_a_cut:
                     arrivals.append(Arrival(move, values, can_be_kept))

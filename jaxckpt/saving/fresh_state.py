@@ -68,4 +68,5 @@ def _first_box(shape: tuple[int, ...]) -> Box:
 
 def _starts_finite(values: Array) -> bool:
     sample = np.asarray(values[boxes.box_index(_first_box(values.shape))])
-    return bool(np.isfinite(sample).all())
+    with np.errstate(invalid="ignore"):  # A signalling NaN.
+        return bool(np.isfinite(sample).all())

@@ -116,6 +116,10 @@ def keyed(node: Any) -> mappings.Keyed | None:
     """Only where each value is one child for JAX, and so for NNX."""
     if type(node) is dict or not mappings.is_mapping(type(node)):
         return None
-    found = None if mappings.names_its_keys(node, one_level(node)[0]) else mappings.keyed(node)
+    pairs, _ = one_level(node)
+    is_leaf = any(not path for path, _ in pairs)  # JAX does not know this class.
+    if is_leaf or mappings.names_its_keys(node, pairs):
+        return None
+    found = mappings.keyed(node)
     keys = {key_text(key) for key in found.children} if found else set()
     return found if found and all(n in keys and at.isdigit() for n, at in found.positions) else None

@@ -80,7 +80,7 @@ def doubling(levels):
         (b"\x80\x02N" + b"\x85" * 100_000 + b".", "deep"),
         (b"\x80\x02}N" + b"\x85" * 100_000 + b"Ns.", "deep"),
         (b"\x91" * 100_000 + b"\xc0", "deep"),
-        (b"\x40\x0d\x03" + bytes(5) + b'{"a":' * 40_000, "deep"),
+        ((2_000_000).to_bytes(8, "little") + b'{"a":' * 400_000, "deep"),
         (pickle.dumps({n * (2**61 - 1): 0 for n in range(2000)}), "collide"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
