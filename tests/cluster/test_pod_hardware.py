@@ -41,6 +41,8 @@ def on_hosts_that_save_for_the_first_time(host, folder):
     # A long wait hears Ctrl-C, and leaves no thread behind that would spoil the exit.
     agreement._SLICE_SECS = 3600
     if host == 1:
+        # A shell starts its background jobs with this signal ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
             Cluster.of_job().together("wait for a host that never comes")
