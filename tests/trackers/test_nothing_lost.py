@@ -115,7 +115,7 @@ def test_wandb_gets_no_secret_from_the_settings_or_the_command_line(tmp_path, wa
 
 
 SIGNALLED_WITH_ITS_HELPER = """
-import signal, sys, psutil, jaxckpt
+import contextlib, signal, sys, psutil, jaxckpt
 from jaxckpt.trackers import WandbTracker
 
 run = sys.argv[1]
@@ -126,7 +126,8 @@ with jaxckpt.Checkpointer(run, every_secs=3600) as ckpt, WandbTracker(run) as tr
         if step == 3:
             helpers = psutil.Process().children(recursive=True)
             for helper in helpers:
-                helper.terminate()
+                with contextlib.suppress(psutil.NoSuchProcess):  # It ended with its parent.
+                    helper.terminate()
             signal.raise_signal(signal.SIGTERM)
             psutil.wait_procs(helpers)
             tracker.log_images([[[0.5]]], step=step)
